@@ -23,7 +23,7 @@ from helpers import (
 
 from coconut_jax.data.readers.files import write_examples
 from coconut_jax.methods.catalog import PACKAGE_METHODS, REGISTERED_METHODS
-from coconut_jax.runtime import data_cache, devices
+from coconut_jax.runtime import data_cache, devices, jax_internals
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
 hypothesis.settings.load_profile("seeded")
@@ -74,6 +74,34 @@ def scratch_space(tmp_path_factory):
 def mesh():
     with jax.set_mesh(devices.make_mesh()):
         yield
+
+
+@pytest.fixture
+def mocked_cudnn(monkeypatch):
+    """Replaces the cuDNN call inside JAX's binding by XLA's attention."""
+    binding = jax_internals.import_cudnn_binding()
+
+    def attend_with_xla(query, key, value, bias, query_lengths, key_lengths, *arguments):
+        scale, _, rate, (has_bias, _), mask_type, layout = arguments[5:11]
+        assert (rate, layout) == (0, binding.AttentionLayout.BNTH.value)
+        assert binding.has_padding(mask_type)
+        return jax.nn.dot_product_attention(
+            *(x.swapaxes(1, 2) for x in (query, key, value)),
+            bias if has_bias else None,
+            scale=scale,
+            is_causal=mask_type == binding.MaskType.PADDING_CAUSAL,
+            query_seq_lengths=query_lengths,
+            key_value_seq_lengths=key_lengths,
+        ).swapaxes(1, 2)
+
+    def convert_mask(bias, mask, dtype):
+        return None if mask is None else jax.numpy.where(mask, 0, -1e9)
+
+    monkeypatch.setattr(binding, "_dot_product_attention", attend_with_xla)
+    monkeypatch.setattr(binding, "check_cudnn_version", lambda: 91200)
+    # These two reject float32.
+    monkeypatch.setattr(binding, "check_layout", lambda *_: None)
+    monkeypatch.setattr(binding, "combine_bias_and_mask", convert_mask)
 
 
 @pytest.fixture(scope="session")

@@ -222,6 +222,10 @@ class DistillationThinker(Thinker):
     def _generator_name(self) -> str:
         return "teacher" if self.phase == "teacher" else "student"
 
+    @property
+    def is_plain_without_thoughts(self) -> bool:
+        return self.phase == "teacher"
+
     def initial_params(self, architecture: Architecture, backbone: Params, key: Array) -> Params:
         layers, width = architecture.depth, architecture.width
         states, keys = jnp.zeros((1, layers, width)), jax.random.split(key)

@@ -135,6 +135,8 @@ class LabelLoss:
 class LoopedThinker(Thinker):
     block_size: int
 
+    is_plain_without_thoughts = True
+
     def think(
         self,
         model: Transformer,

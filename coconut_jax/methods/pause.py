@@ -46,6 +46,7 @@ class PauseThinker(Thinker):
     """Uses the embedding of <|latent|> as the input at every thought position."""
 
     feeds_back: ClassVar[bool] = False
+    is_plain_without_thoughts = True
 
     def think(
         self,

@@ -63,6 +63,8 @@ def build_stages(settings: Settings, max_step_count: Proofs, options: Options) -
 class ParallelThinker(Thinker):
     iterations: int
 
+    is_plain_without_thoughts = True
+
     @property
     def feeds_back(self) -> bool:  # type: ignore[override]  # Here it depends on a field.
         return self.iterations > 0

@@ -4,6 +4,7 @@ import zlib
 from typing import NamedTuple
 
 import flax.linen as nn
+import jax
 from jaxtyping import Array, Float, Int
 
 from coconut_jax.model.architecture import ACTIVATIONS, Architecture
@@ -11,6 +12,7 @@ from coconut_jax.model.attention import KeyValue
 from coconut_jax.model.dropout import Dropout, DropoutSeeds, drop_features, fold_in
 from coconut_jax.model.ops.fusion import apply_activation
 from coconut_jax.model.ops.layer_ops import LayerOps, TokenFeatures, TokenHeads
+from coconut_jax.model.ops.packing import gather_tokens
 
 VALUE_NOISE = "value_noise"  # The entry that `value_noise.py` adds to the parameters of a layer.
 
@@ -24,6 +26,24 @@ class LayerContext(NamedTuple):
     depth: Int[Array, ""]  # From 0. It is traced, so that all layers share one trace.
     rotation: Rotation | None  # None for learned positions.
     seeds: DropoutSeeds | None  # None turns dropout off.
+    # In the last layer, the packed tokens whose outputs are needed. By default, all are.
+    output_slots: Int[Array, "shard output"] | None = None
+
+    def select_outputs(
+        self, x: TokenFeatures, attention: TokenFeatures
+    ) -> tuple["LayerContext", TokenFeatures, TokenFeatures]:
+        """Keeps only `output_slots` in this context and in both arrays. It follows attention."""
+        if (slots := self.output_slots) is None:
+            return self, x, attention
+
+        def select(tokens: Array) -> Array:
+            return gather_tokens(tokens, slots, len(slots))
+
+        seeds = self.seeds and self.seeds._replace(
+            tokens=select(self.seeds.tokens),
+            residual=jax.vmap(jax.vmap(select))(self.seeds.residual),
+        )
+        return self._replace(seeds=seeds), select(x), select(attention)
 
 
 class Linear(nn.Module):

@@ -1,11 +1,13 @@
 """Chooses the precision and the attention kernel for the machine in use."""
 
+import dataclasses
 import functools
+from collections.abc import Callable
 
 from coconut_jax.model.architecture import Architecture
-from coconut_jax.model.ops import kernels
-from coconut_jax.model.ops.kernel_check import find_kernel_error
-from coconut_jax.model.ops.layer_ops import AttentionKernel, Backend
+from coconut_jax.model.attention import Heads
+from coconut_jax.model.ops import kernel_check, kernels
+from coconut_jax.model.ops.layer_ops import Backend
 from coconut_jax.model.transformer import Transformer
 from coconut_jax.runtime import hosts
 from coconut_jax.runtime.console import log_message, report_compilation
@@ -39,8 +41,8 @@ def choose_dtype(preferred: str = "bfloat16") -> str:
     return preferred if get_machine().has_bfloat16 else "float32"
 
 
-def choose_kernel(architecture: Architecture, dtype: str) -> AttentionKernel | None:
-    """Returns the fused attention kernel for the question, or None for plain attention."""
+def _choose_kernels(architecture: Architecture, dtype: str) -> Backend:
+    """Returns a backend with the fused attention kernels that the machine runs correctly."""
     kernel = _find_fused_kernel(architecture, dtype)
     if kernel is None and _attention_mode == "fused":
         raise CoconutError(
@@ -48,10 +50,18 @@ def choose_kernel(architecture: Architecture, dtype: str) -> AttentionKernel | N
             f"on {get_machine().kind}. Drop --attention=fused."
         )
     if kernel is None or _attention_mode == "plain":
-        return None
-    if _attention_mode == "fused" or not get_machine().is_attached:
-        return kernel
-    return kernel if _passes_check(kernel, architecture.head_size) else None
+        return Backend()
+
+    def is_usable(case: kernel_check.Case, kernel: Callable[..., Heads]) -> bool:
+        is_unchecked = _attention_mode == "fused" or not get_machine().is_attached
+        return is_unchecked or _passes_check(case, kernel, architecture.head_size)
+
+    if not is_usable(kernel_check.attend_causally, kernel):
+        return Backend()
+    masked_kernel = kernels.attend_masked_with_cudnn
+    if get_machine().platform == "gpu" and is_usable(kernel_check.attend_branched, masked_kernel):
+        return Backend(kernel, masked_kernel)
+    return Backend(kernel)
 
 
 def make_model(architecture: Architecture, dtype: str) -> Transformer:
@@ -60,11 +70,12 @@ def make_model(architecture: Architecture, dtype: str) -> Transformer:
     is_single_cpu_float32 = (
         machine.platform == "cpu" and len(machine.devices) == 1 and dtype == "float32"
     )
-    kernel = choose_kernel(architecture, dtype)
-    return Transformer(architecture, dtype, Backend(kernel, uses_cpu_matmuls=is_single_cpu_float32))
+    backend = _choose_kernels(architecture, dtype)
+    backend = dataclasses.replace(backend, uses_cpu_matmuls=is_single_cpu_float32)
+    return Transformer(architecture, dtype, backend)
 
 
-def _find_fused_kernel(architecture: Architecture, dtype: str) -> AttentionKernel | None:
+def _find_fused_kernel(architecture: Architecture, dtype: str) -> kernels.CausalKernel | None:
     machine = get_machine()
     if dtype != "bfloat16" or not machine.has_bfloat16 or architecture.head_size not in (64, 128):
         return None
@@ -75,10 +86,10 @@ def _find_fused_kernel(architecture: Architecture, dtype: str) -> AttentionKerne
 
 
 @functools.cache
-def _passes_check(kernel: AttentionKernel, head_size: int) -> bool:
+def _passes_check(case: kernel_check.Case, kernel: Callable[..., Heads], head_size: int) -> bool:
     """Returns whether `kernel` is correct on every host. All hosts must run the same program."""
     with report_compilation("a check of fused attention"):
-        error = find_kernel_error(kernel, head_size)
+        error = kernel_check.find_kernel_error(case, kernel, head_size)
     if has_failed := hosts.reduce_max(error is not None):
         log_message(
             f"Fused attention failed its check on this device ({error or 'on another host'}). "

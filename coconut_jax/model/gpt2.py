@@ -16,15 +16,17 @@ class Gpt2Block(Block):
     def __call__(self, x: TokenFeatures, context: LayerContext) -> tuple[TokenFeatures, KeyValue]:
         architecture, width = self.architecture, self.architecture.width
         norm = functools.partial(Norm, architecture.norm_epsilon, centered=True)
-        project = functools.partial(self.project, context)
 
         y = norm(name="ln_1")(x)
-        qkv = project("attn_c_attn", 3 * width, y)
+        qkv = self.project(context, "attn_c_attn", 3 * width, y)
         query, key, value = map(self.split_heads, split_features(qkv, 3))
         value = self.add_value_noise(context, y, value)
         if architecture.scale_by_layer:
             query /= (context.depth + 1).astype(query.dtype)
         attention, key_value = self.attend(context, query, key, value)
+
+        context, x, attention = context.select_outputs(x, attention)
+        project = functools.partial(self.project, context)
         x += self.apply_dropout(context, project("attn_c_proj", width, attention), sublayer=0)
 
         inner = project("mlp_c_fc", architecture.mlp_width, norm(name="ln_2")(x))

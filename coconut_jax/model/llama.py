@@ -22,7 +22,6 @@ class LlamaBlock(Block):
         assert context.rotation is not None
         architecture, width = self.architecture, self.architecture.width
         norm = functools.partial(Norm, architecture.norm_epsilon, centered=False)
-        project = functools.partial(self.project, context)
 
         y = norm(name="input_layernorm")(x)
         window, convolution_input = None, None
@@ -33,7 +32,8 @@ class LlamaBlock(Block):
             inputs = CausalConvolution(name=f"{name}_conv")(window) if window else y
             use_bias = architecture.attention_bias or architecture.family == "qwen2"
             feature_count = head_count * architecture.head_size
-            heads = self.split_heads(project(f"{name}_proj", feature_count, inputs, use_bias))
+            features = self.project(context, f"{name}_proj", feature_count, inputs, use_bias)
+            heads = self.split_heads(features)
             return self.add_value_noise(context, inputs, heads) if name == "self_attn_v" else heads
 
         key_head_count = architecture.key_heads or architecture.heads
@@ -45,6 +45,9 @@ class LlamaBlock(Block):
             key = norm(name="self_attn_k_norm")(key).astype(value.dtype)
         query, key = rotate_heads(query, context.rotation), rotate_heads(key, context.rotation)
         attention, key_value = self.attend(context, query, key, value)
+
+        context, x, attention = context.select_outputs(x, attention)
+        project = functools.partial(self.project, context)
         x += project("self_attn_o_proj", width, attention, architecture.attention_bias)
 
         z = norm(name="post_attention_layernorm")(x)

@@ -93,6 +93,7 @@ class Transformer(nn.Module):
         packing: Packing | None = None,
         layer_hook: LayerHook | None = None,
         recorders: Sequence[ActivationRecorder] | None = None,
+        output_slots: Int[Array, "shard output"] | None = None,
     ) -> tuple[Float[Array, "batch length width"], LayerCaches]:
         """Returns the last hidden states, and each layer's keys and values for these tokens.
 
@@ -104,6 +105,8 @@ class Transformer(nn.Module):
             packing: With it, only attention computes on padding.
             layer_hook: Reads or replaces each layer's input.
             recorders: One for each depth, and a last one for the input of the first layer.
+            output_slots: Slots of `packing`. With them, the last layer completes only those tokens,
+                and the hidden states have their axes.
         """
         architecture = self.architecture
         pack = packing.pack if packing else lambda x: x
@@ -132,9 +135,11 @@ class Transformer(nn.Module):
                 recorder=recorders[depth] if recorders else None,
             )
             context = context._replace(ops=layer_ops, seeds=dropout_seeds)
+            if depth == architecture.depth - 1:
+                context = context._replace(output_slots=output_slots)
             x, key_value = self._apply_layer(layer_index, x, context)
             key_values.append(key_value)
-        hidden = packing.unpack(self.ln_f(x)) if packing else self.ln_f(x)
+        hidden = packing.unpack(self.ln_f(x)) if packing and output_slots is None else self.ln_f(x)
         return constrain(hidden, "batch"), tuple(key_values)
 
     @nn.nowrap

@@ -4,12 +4,14 @@ The stages of Coconut's curriculum share their question and their first thoughts
 one rollout serve them all. A branch attends to the question, its stage's thoughts and itself.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from coconut_jax.model.ops.branch_attention import BRANCH_AXIS
 from coconut_jax.model.transformer import Transformer
 from coconut_jax.thinking.context import ExampleSeeds
 from coconut_jax.thinking.rollout import Rollout, read_text
@@ -42,6 +44,9 @@ def run_branches(
     length = max(view.tokens.shape[1] for view in views)
     padded = [jnp.pad(view.tokens, ((0, 0), (0, length - view.tokens.shape[1]))) for view in views]
     targets, suffix = jnp.stack(padded, axis=1), batch.view(BRANCH_SUFFIX_VIEW).tokens
+    unbound, variables = model.unbind()
+    backend = dataclasses.replace(model.backend, is_branched=True)
+    model = unbound.clone(backend=backend).bind(variables)
 
     def run_branch(
         thought_count: Int[Array, " batch"], target: Int[Array, "batch target"]
@@ -52,7 +57,7 @@ def run_branches(
         return hidden[:, suffix.shape[1] :]
 
     thought_counts = batch.view(BRANCH_THOUGHTS_VIEW).tokens
-    hidden = jax.vmap(run_branch, in_axes=1, out_axes=1)(thought_counts, targets)
+    hidden = jax.vmap(run_branch, 1, 1, axis_name=BRANCH_AXIS)(thought_counts, targets)
     is_target = jnp.arange(length) < jnp.stack([view.length for view in views], axis=1)[..., None]
     capacity = sum(view.packed_indices.shape[1] for view in views)
     return BranchOutput(hidden, targets, is_target, capacity)

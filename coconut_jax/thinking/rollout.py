@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from coconut_jax.model.attention import MASKED_POSITION, Cache
-from coconut_jax.model.ops.packing import Packing
+from coconut_jax.model.ops.packing import Packing, gather_tokens
 from coconut_jax.model.transformer import LayerHook, Params, Transformer
 from coconut_jax.thinking.context import (
     Activations,
@@ -24,7 +24,7 @@ from coconut_jax.thinking.context import (
 )
 from coconut_jax.thinking.gradient import defer_weight_gradients
 from coconut_jax.thinking.halting import HaltingRule, loop_until_halted
-from coconut_jax.tokens.batching import Prompt
+from coconut_jax.tokens.batching import Batch, Prompt
 
 
 class Prefill(NamedTuple):
@@ -170,3 +170,21 @@ def read_text(
     positions = (rollout.question.length + thought_count)[:, None] + jnp.arange(inputs.shape[1])
     hidden, key_values = model(inputs, positions, rollout.past, seeds, packing, rollout.layer_hook)
     return hidden, Cache(key_values, positions)
+
+
+def read_joined_rows(
+    model: Transformer, batch: Batch, seeds: ExampleSeeds = None
+) -> Float[Array, "shard token width"]:
+    """Runs rows without thoughts in one causal pass, which equals `think` and then `read_text`.
+
+    Returns:
+        The hidden states that predict the targets at `batch.scored_indices`.
+    """
+    assert batch.joined
+    tokens, length, packed_indices = batch.joined
+    positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+    packing = Packing.from_indices(packed_indices, positions < length[:, None])
+    text_positions = batch.prompt.length[:, None] + jnp.arange(batch.text.shape[1])
+    text_slots = jnp.take_along_axis(packing.unpacked_indices, text_positions, 1, mode="clip")
+    slots = gather_tokens(text_slots, batch.scored_indices, len(packed_indices))
+    return model(model.embed(tokens), positions, (), seeds, packing, output_slots=slots)[0]

@@ -18,7 +18,7 @@ from coconut_jax.runtime.errors import CoconutError
 from coconut_jax.thinking.branches import BRANCH_METRIC, list_branch_views, run_branches
 from coconut_jax.thinking.context import ExampleSeeds, HiddenState, Patch, Slot, Thoughts
 from coconut_jax.thinking.halting import HaltingRule
-from coconut_jax.thinking.rollout import Rollout, read_text, think
+from coconut_jax.thinking.rollout import Rollout, read_joined_rows, read_text, think
 from coconut_jax.tokens.batching import Batch, Prompt
 from coconut_jax.tokens.layout import BRANCH_IS_ANSWER_VIEW
 
@@ -100,9 +100,14 @@ Loss = Callable[[Lesson], Terms]
 
 def text_loss(lesson: Lesson) -> Terms:
     """Returns Coconut's loss: the mean cross-entropy of the tokens that follow the thoughts."""
-    if list_branch_views(lesson.batch):
+    model, batch = lesson.backbone, lesson.batch
+    if list_branch_views(batch):
         return _compute_branch_loss(lesson)
-    losses = compute_token_losses(lesson.backbone, lesson.rollout, lesson.batch, lesson.seeds)
+    if batch.joined and lesson.thinker.is_plain_without_thoughts:
+        hidden = read_joined_rows(model, batch, lesson.seeds)
+        losses = _compute_packed_losses(model, hidden, batch.text, batch.scored_indices)
+    else:
+        losses = compute_token_losses(model, lesson.rollout, batch, lesson.seeds)
     return {"text": Term(losses.sum() / lesson.totals.tokens)}
 
 
@@ -150,7 +155,17 @@ def compute_cross_entropy(
         targets: The token ids.
         indices: The indices into each shard's flattened rows, padded with -1, whose loss is 0.
     """
-    hidden, targets = (gather_tokens(x, indices, len(indices)) for x in (hidden, targets))
+    packed_hidden = gather_tokens(hidden, indices, len(indices))
+    return _compute_packed_losses(model, packed_hidden, targets, indices)
+
+
+def _compute_packed_losses(
+    model: Transformer,
+    hidden: Float[Array, "shard token width"],
+    targets: Int[Array, "batch text"],
+    indices: Int[Array, "shard token"],
+) -> Float[Array, "shard token"]:
+    targets = gather_tokens(targets, indices, len(indices))
     losses = optax.softmax_cross_entropy_with_integer_labels(model.logits(hidden), targets)
     return jnp.where(indices >= 0, losses, 0)
 
@@ -258,6 +273,11 @@ class Thinker:
             patch=patch,
             halting=halting,
         )
+
+    @property
+    def is_plain_without_thoughts(self) -> bool:
+        """Whether `think` is only the backbone's prefill if no row has thoughts."""
+        return type(self).think is Thinker.think
 
     @property
     def can_halt(self) -> bool:

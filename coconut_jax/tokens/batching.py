@@ -56,6 +56,11 @@ class View(NamedTuple):
     length: Int[Tensor, " batch"]
     packed_indices: Int[Tensor, "shard slot"]
 
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """The padded length, and the capacity of one shard."""
+        return self.tokens.shape[-1], self.packed_indices.shape[-1]
+
 
 class Batch(NamedTuple):
     """The arrays of a training batch.
@@ -67,6 +72,7 @@ class Batch(NamedTuple):
         views: The auxiliary token sequences, by name.
         real: The row mask: true for an example, and false for an `EMPTY_ROW` that pads the batch.
         row_index: Each row's index in its update, which seeds its dropout.
+        joined: If no row has thoughts, each row's input tokens as one sequence.
         experience: In reinforcement learning, what was recorded when each row was sampled.
     """
 
@@ -76,6 +82,7 @@ class Batch(NamedTuple):
     views: dict[str, View]
     real: Bool[Tensor, " batch"]
     row_index: Int[Tensor, " batch"]
+    joined: View | None = None
     experience: Any = None
 
     def view(self, name: str) -> View:
@@ -92,10 +99,8 @@ class Batch(NamedTuple):
             text=self.text.shape[-1],
             packed=self.prompt.packed_indices.shape[-1],
             scored=self.scored_indices.shape[-1],
-            views=tuple(
-                (name, view.tokens.shape[-1], view.packed_indices.shape[-1])
-                for name, view in sorted(self.views.items())
-            ),
+            views=tuple((name, *view.sizes) for name, view in sorted(self.views.items())),
+            joined=self.joined and self.joined.sizes,
         )
 
 
@@ -131,6 +136,7 @@ class Shape(NamedTuple):
     packed: int  # The capacity for question tokens in one shard of one micro-batch.
     scored: int  # The capacity for target tokens in one shard of one micro-batch.
     views: tuple[tuple[str, int, int], ...] = ()  # Each view's name, length and capacity.
+    joined: tuple[int, int] | None = None  # The length and capacity of `Batch.joined`.
 
     @classmethod
     def from_union(cls, shapes: Iterable["Shape"]) -> "Shape":
@@ -139,17 +145,23 @@ class Shape(NamedTuple):
         views: dict[str, tuple[int, int]] = {}
         for name, length, packed in sorted(view for shape in shapes for view in shape.views):
             views[name] = length, max(packed, views.get(name, (0, 0))[1])
-        lengths = np.max([shape[:-1] for shape in shapes], axis=0).tolist()
-        return cls._make([*lengths, tuple((name, *sizes) for name, sizes in views.items())])
+        lengths = np.max([shape[:-2] for shape in shapes], axis=0).tolist()
+        joined_sizes: list[Any] = [shape.joined for shape in shapes]
+        joined = tuple(np.max(joined_sizes, axis=0).tolist()) if all(joined_sizes) else None
+        return cls._make([*lengths, tuple((name, *sizes) for name, sizes in views.items()), joined])
 
     def align_for_accelerator(self) -> "Shape":
-        """Returns this shape with `question` rounded up to a multiple of 8, and `packed` of 128.
+        """Returns this shape with its long axes rounded up to multiples of 8, or 128 if packed.
 
         Otherwise an accelerator's compiler pads a copy of each KV cache, and fuses fewer sums.
         """
-        return self._replace(
-            question=-(-self.question // 8) * 8, packed=-(-self.packed // 128) * 128
-        )
+
+        def align(length: int, capacity: int) -> tuple[int, int]:
+            return length + -length % 8, capacity + -capacity % 128
+
+        question, packed = align(self.question, self.packed)
+        joined = self.joined and align(*self.joined)
+        return self._replace(question=question, packed=packed, joined=joined)
 
 
 class Sizes(NamedTuple):
@@ -190,6 +202,8 @@ class Sizes(NamedTuple):
         def compute_max_shard_total(counts: np.ndarray) -> int:
             return int(counts.reshape(-1, rows_per_shard).sum(1).max())
 
+        inputs = self.prompt + self.suffix + self.target - 1
+        joined = max(1, int(inputs.max())), max(1, compute_max_shard_total(inputs))
         return Shape(
             question=max(1, int(self.prompt.max()) - 1),
             thoughts=int(self.thoughts.max()),
@@ -200,6 +214,7 @@ class Sizes(NamedTuple):
                 (name, int(lengths.max()), compute_max_shard_total(lengths))
                 for name, lengths in sorted(self.views.items())
             ),
+            joined=None if self.thoughts.any() else joined,
         )
 
 
@@ -252,9 +267,14 @@ def make_batch(rows: Sequence[Row], shape: Shape, shards: int = 1) -> Batch:
         scored_indices=_find_span_indices(
             sizes.suffix, sizes.target, shape.text, shards, shape.scored
         ),
-        views={view[0]: _make_view(rows, shards, *view) for view in shape.views},
+        views={
+            name: _make_view([row.views.get(name, ()) for row in rows], shards, length, capacity)
+            for name, length, capacity in shape.views
+        },
         real=sizes.target > 0,
         row_index=np.arange(len(rows), dtype=np.int32),
+        joined=shape.joined
+        and _make_view([row.token_ids[:-1] for row in rows], shards, *shape.joined),
     )
 
 
@@ -290,8 +310,7 @@ def pad_sequences(
     return padded
 
 
-def _make_view(rows: Sequence[Row], shards: int, name: str, length: int, capacity: int) -> View:
-    tokens = [row.views.get(name, ()) for row in rows]
+def _make_view(tokens: Sequence[Sequence[int]], shards: int, length: int, capacity: int) -> View:
     lengths = np.array(list(map(len, tokens)), np.int32)
     return View(
         pad_sequences(tokens, length),

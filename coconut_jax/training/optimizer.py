@@ -8,27 +8,32 @@ import optax
 
 from coconut_jax.methods.settings import Settings
 from coconut_jax.model.transformer import Params
+from coconut_jax.training.muon import create_muon
 
 
-def make_optimizer(settings: Settings) -> optax.GradientTransformation:
-    """Returns the optimizer, without the learning rate.
+def make_optimizer(settings: Settings, dtype: str = "float32") -> optax.GradientTransformation:
+    """Returns the optimizer, with its matmuls in `dtype`, and without the learning rate.
 
     The train step applies that, so resetting the optimizer's state does not restart the schedule.
     """
     return _create_optimizer(
-        settings.optimizer, settings.weight_decay, settings.clip_norm, settings.adamw_rate_ratio
+        settings.optimizer,
+        settings.weight_decay,
+        settings.clip_norm,
+        settings.adamw_rate_ratio,
+        dtype,
     )
 
 
 @functools.cache  # Runs with equal arguments share one object, and so their compiled steps.
 def _create_optimizer(
-    name: str, weight_decay: float, clip_norm: float | None, adamw_rate_ratio: float
+    name: str, weight_decay: float, clip_norm: float | None, adamw_rate_ratio: float, dtype: str
 ) -> optax.GradientTransformation:
     if name == "adamw":
         optimizer = optax.adamw(1.0, weight_decay=weight_decay)
     else:
         parts = {
-            "matrices": optax.contrib.muon(1.0, weight_decay=weight_decay),
+            "matrices": create_muon(weight_decay, dtype),
             "rest": optax.adamw(adamw_rate_ratio, b2=0.99, weight_decay=weight_decay),
         }
         optimizer = optax.partition(parts, _label_params)

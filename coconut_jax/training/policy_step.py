@@ -168,7 +168,7 @@ class PolicyStep(TrainStep):
             order = np.take_along_axis(order, np.argsort(-sizes.take(order).prompt), axis=1)
             longest = order[:, : rollout_count // group_size].repeat(group_size, axis=1)
             shapes.append(compute_updates_shape(sizes, longest, partition))
-        shape = Shape.from_union(shapes)
+        shape = Shape.from_union(shapes)._replace(joined=None)
         return shape.align_for_accelerator() if self.model.backend.fused_attention else shape
 
     def trace(self, shape: Shape) -> jax.stages.Traced:

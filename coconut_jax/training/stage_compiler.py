@@ -120,7 +120,8 @@ class StageCompiler:
         plan = plan or MemoryPlan(Partition.from_max_rows(row_count, row_count), remat=False)
         thinker = self.loader.curriculum.stages[stage].thinker
         if (thinker, plan) not in self._steps:
-            model, optimizer = self.model.clone(remat=plan.remat), make_optimizer(self._settings)
+            model = self.model.clone(remat=plan.remat)
+            optimizer = make_optimizer(self._settings, model.dtype)
             step = (
                 PolicyStep(model, optimizer, plan.partition, self.loader, self._policy_task)
                 if self._policy_task

@@ -7,40 +7,33 @@ import pytest
 from coconut_jax.model.attention import KeyValue, attend
 from coconut_jax.model.dropout import Dropout, hash_index
 from coconut_jax.model.ops import kernels, layer_ops
-from coconut_jax.model.ops.kernel_check import find_kernel_error
-from coconut_jax.runtime import jax_internals
+from coconut_jax.model.ops.kernel_check import attend_branched, attend_causally, find_kernel_error
 
 INPUTS = np.random.default_rng(0).normal(size=(3, 2, 2, 37, 64)).astype(np.float32)
 POSITIONS = np.tile(np.arange(37), (2, 1))
+SPLASH = functools.partial(kernels.attend_with_splash, interpret=True)
 
 
-def assert_equals_plain_attention(kernel):
-    def compute_output_and_gradients(function):
-        output, backward = jax.vjp(function, *INPUTS)
-        return np.array([output, *backward(INPUTS[0])])
+@pytest.mark.parametrize(
+    ("case", "kernel"),
+    [
+        (attend_causally, SPLASH),
+        (attend_causally, kernels.attend_with_cudnn),
+        (attend_branched, kernels.attend_masked_with_cudnn),
+    ],
+    ids=["splash, interpreted", "cudnn", "cudnn with a mask"],
+)
+def test_a_kernel_equals_plain_attention(case, kernel, mesh, mocked_cudnn):
+    inputs = np.random.default_rng(0).normal(size=(3, 4, 2, 137, 64)).astype(np.float32)
 
-    expected = compute_output_and_gradients(lambda q, k, v: attend(q, KeyValue(k, v), POSITIONS))
-    np.testing.assert_allclose(compute_output_and_gradients(jax.jit(kernel)), expected, atol=1e-4)
+    @functools.partial(jax.jit, static_argnums=0)
+    def compute_output_and_gradients(kernel):
+        output, backward = jax.vjp(functools.partial(case, kernel), *inputs)
+        return [output, *backward(inputs[0, :, :, : output.shape[2]])]
 
-
-def test_the_tpu_kernel_equals_plain_attention_when_interpreted(mesh):
-    assert_equals_plain_attention(functools.partial(kernels.attend_with_splash, interpret=True))
-
-
-def test_the_gpu_kernel_equals_plain_attention_with_cudnn_mocked_by_xla(mesh, monkeypatch):
-    binding = jax_internals.import_cudnn_binding()
-
-    def attend_with_xla(query, key, value, *arguments):
-        scale, _, rate, _, mask, layout = arguments[8:14]
-        assert (rate, layout) == (0, binding.AttentionLayout.BNTH.value)
-        heads = (x.swapaxes(1, 2) for x in (query, key, value))
-        is_causal = mask == binding.MaskType.CAUSAL
-        return jax.nn.dot_product_attention(*heads, scale=scale, is_causal=is_causal).swapaxes(1, 2)
-
-    monkeypatch.setattr(binding, "_dot_product_attention", attend_with_xla)
-    monkeypatch.setattr(binding, "check_cudnn_version", lambda: 91200)
-    monkeypatch.setattr(binding, "check_layout", lambda *_: None)  # It rejects float32.
-    assert_equals_plain_attention(kernels.attend_with_cudnn)
+    results = map(compute_output_and_gradients, (kernel, None))
+    for actual, expected in zip(*results, strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-4)
 
 
 def test_attention_in_blocks_equals_plain_attention_with_dropout_on(monkeypatch):
@@ -59,10 +52,20 @@ def test_tpu_blocks_are_large_and_add_little_padding(length, expected):
 
 
 def test_the_check_passes_a_correct_kernel_and_fails_a_wrong_gradient():
-    kernel = functools.partial(kernels.attend_with_splash, interpret=True)
-    assert find_kernel_error(kernel, 64) is None
+    assert find_kernel_error(attend_causally, SPLASH, 64) is None
 
-    def drop_key_gradient(query, key, value):
-        return kernel(query, jax.lax.stop_gradient(key), value)
+    def drop_key_gradient(query, key, value, lengths):
+        return SPLASH(query, jax.lax.stop_gradient(key), value, lengths)
 
-    assert find_kernel_error(drop_key_gradient, 64) == "its relative error is 1"
+    assert find_kernel_error(attend_causally, drop_key_gradient, 64) == "its relative error is 1"
+
+
+def test_the_check_fails_a_kernel_that_misreads_the_lengths_or_the_mask(mocked_cudnn):
+    def reverse_lengths(query, key, value, lengths):
+        return kernels.attend_with_cudnn(query, key, value, lengths[::-1])
+
+    def ignore_mask(query, key, value, mask):
+        return kernels.attend_masked_with_cudnn(query, key, value, mask | True)
+
+    assert "relative error" in find_kernel_error(attend_causally, reverse_lengths, 64)
+    assert "relative error" in find_kernel_error(attend_branched, ignore_mask, 64)

@@ -143,7 +143,7 @@ def test_a_failing_kernel_is_reported_and_falls_back_to_plain_attention(set_atte
 
 def test_plain_attention_can_be_chosen(monkeypatch, set_attention):
     mock_local_device(monkeypatch, "gpu", capability="9.0")
-    monkeypatch.setattr(factory, "find_kernel_error", lambda *_: None)
+    monkeypatch.setattr(factory.kernel_check, "find_kernel_error", lambda *_: None)
     assert (
         factory.make_model(GPT2_SMALL, "bfloat16").backend.fused_attention
         is kernels.attend_with_cudnn

@@ -1,11 +1,14 @@
 """All stages in one pass: each branch has the loss of its stage when that runs alone."""
 
+import jax
 import numpy as np
 import pytest
 from helpers import EXAMPLES, LLAMA, ReferenceModel, create_small_backbone, make_stage_rows
 
 from coconut_jax import CoconutError
 from coconut_jax.methods.stage import Proofs
+from coconut_jax.model.ops import kernels
+from coconut_jax.model.ops.layer_ops import Backend
 from coconut_jax.model.transformer import Transformer
 from coconut_jax.tokens.layout import encode_examples
 from coconut_jax.training.curriculum import Curriculum
@@ -57,6 +60,17 @@ def test_a_branch_continues_the_convolutions_of_its_own_thoughts():
     alone = compute_gradient(model, params, make_first_step_rows(backbone, 1, max_stage=2))
     branch_loss = compute_gradient(model, params, rows).metrics["stage_1_loss"]
     assert branch_loss == pytest.approx(float(alone.loss), abs=1e-5)
+
+
+def test_fused_attention_gives_the_gradient_of_plain_attention(mocked_cudnn):
+    backbone = create_small_backbone(convolution_width=4, layers=1, **LLAMA)
+    rows, _ = make_stage_rows(backbone, BATCH, 0, all_stages=True, max_stage=2)
+    fused = Backend(kernels.attend_with_cudnn, kernels.attend_masked_with_cudnn)
+    actual, expected = (
+        compute_gradient(Transformer(backbone.architecture, backend=backend), backbone.params, rows)
+        for backend in (fused, Backend())
+    )
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), actual, expected)
 
 
 @pytest.mark.parametrize(

@@ -3,14 +3,21 @@ import functools
 import jax
 import numpy as np
 import pytest
-from helpers import ReferenceModel, create_small_backbone, make_random_row
+from helpers import LLAMA, ReferenceModel, create_small_backbone, make_random_row
 from hypothesis import given
 from hypothesis import strategies as st
 
 from coconut_jax.model.transformer import Transformer
 from coconut_jax.thinking.rollout import read_text, think
-from coconut_jax.thinking.thinker import compute_token_losses
-from coconut_jax.tokens.batching import Shape, Sizes, make_batch
+from coconut_jax.thinking.thinker import (
+    COCONUT,
+    Lesson,
+    Thinker,
+    Totals,
+    compute_token_losses,
+    text_loss,
+)
+from coconut_jax.tokens.batching import EMPTY_ROW, Shape, Sizes, make_batch
 
 PADDED_SHAPE = Shape(question=12, thoughts=4, text=9, packed=33, scored=24)
 SIZES = st.tuples(st.integers(1, 12), st.integers(0, 4), st.integers(1, 8), st.booleans())
@@ -77,3 +84,33 @@ def test_each_position_attends_to_all_earlier_positions_and_no_later_one(backbon
     np.testing.assert_array_equal(
         is_attended, np.tri(8, backbone.architecture.context, 3, dtype=bool)
     )
+
+
+@pytest.mark.parametrize("changes", [{}, LLAMA | {"convolution_width": 3}], ids=["gpt2", "llama"])
+def test_one_pass_over_rows_without_thoughts_equals_two_passes_with_dropout_on(changes):
+    architecture, params, _ = create_small_backbone(**changes)
+    rng, sizes = np.random.default_rng(0), [(7, 0, 2, True), (1, 0, 6, False), (4, 0, 4, True)]
+    rows = [*(make_random_row(rng, *size) for size in sizes), EMPTY_ROW]
+    batch = make_batch(rows, Sizes.from_rows(rows).compute_shape(2), shards=2)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    @functools.partial(jax.value_and_grad, argnums=1)
+    def compute_loss(is_joined, params):
+        inputs, seeds = batch if is_joined else batch._replace(joined=None), np.uint32([1, 2, 3, 4])
+        totals = Totals.from_batches(inputs)
+        lesson = Lesson(COCONUT, Transformer(architecture), params, inputs, seeds, totals)
+        loss = text_loss(lesson)["text"].value
+        assert ("rollout" not in vars(lesson)) == is_joined
+        return loss
+
+    results = compute_loss(True, params), compute_loss(False, params)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), *results)
+
+
+def test_a_thinker_that_overrides_think_is_never_bypassed():
+    class Custom(Thinker):
+        def think(self, *arguments):
+            return super().think(*arguments)
+
+    assert COCONUT.is_plain_without_thoughts
+    assert not Custom().is_plain_without_thoughts

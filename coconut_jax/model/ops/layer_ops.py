@@ -6,7 +6,6 @@ tokens, the CPU's matmul forms, fused attention, sharding and saved activations.
 
 import dataclasses
 import math
-from collections.abc import Callable
 
 import flax.struct
 import jax
@@ -17,12 +16,13 @@ from coconut_jax.model.attention import Heads, KeyValue, PastKeyValues, Position
 from coconut_jax.model.convolution import gather_history
 from coconut_jax.model.dropout import Dropout
 from coconut_jax.model.ops import cpu_matmul
+from coconut_jax.model.ops.branch_attention import attend_in_branches
+from coconut_jax.model.ops.kernels import CausalKernel, MaskedKernel
 from coconut_jax.model.ops.matmul import einsum, get_precision
 from coconut_jax.model.ops.packing import Packing
 from coconut_jax.model.ops.saved_activations import ActivationRecorder
 from coconut_jax.runtime.sharding import constrain, gather_weight, get_weight_axes
 
-AttentionKernel = Callable[[Heads, Heads, Heads], Heads]  # Causal, from query, key and value.
 # A group of tokens is a row of the batch or, with packing, the non-padding tokens of one shard.
 TokenFeatures = Float[Array, "group token feature"]
 TokenHeads = Float[Array, "group token head head_size"]
@@ -36,12 +36,16 @@ class Backend:
 
     Attributes:
         fused_attention: The kernel for a pass that has no past, or None for plain attention.
+        masked_attention: The kernel for branches, or None for plain attention.
+        is_branched: Whether the model is called under a `jax.vmap` over `BRANCH_AXIS`.
         uses_cpu_matmuls: Whether matmuls take the forms of `cpu_matmul.py`.
         has_transposed_weights: Whether matrices are stored as (output, input), which makes
             decoding on a CPU faster.
     """
 
-    fused_attention: AttentionKernel | None = None
+    fused_attention: CausalKernel | None = None
+    masked_attention: MaskedKernel | None = None
+    is_branched: bool = False
     uses_cpu_matmuls: bool = False
     has_transposed_weights: bool = False
 
@@ -97,16 +101,20 @@ class LayerOps(flax.struct.PyTreeNode):
     ) -> tuple[TokenFeatures, KeyValue]:
         """Returns causal attention with its heads concatenated, and the new cache entries."""
         query, key, value = map(self._unpack_heads, (query, key, value))
-        current = KeyValue(key, value)
-        if self.past or self.recorder:
+        current, backend = KeyValue(key, value), self.backend
+        if backend.is_branched and backend.masked_attention:
+            output = attend_in_branches(
+                backend.masked_attention, query, current, self.positions, self.past
+            )
+        elif self.past or self.recorder:
             output = attend(
                 query, current, self.positions, self.past, dropout, self._save_activation
             )
-        elif self.backend.fused_attention:
-            group_size = query.shape[1] // key.shape[1]
-            output = self.backend.fused_attention(
-                query, *(x.repeat(group_size, axis=1) for x in (key, value))
-            )
+        elif backend.fused_attention:
+            lengths = jnp.full(len(query), query.shape[2])
+            if self.packing:
+                lengths = (self.packing.unpacked_indices >= 0).sum(1)
+            output = backend.fused_attention(query, key, value, lengths)
         else:
             output = _attend_in_blocks(query, current, self.positions, dropout)
         output = constrain(output, "batch", "inner").swapaxes(1, 2)
