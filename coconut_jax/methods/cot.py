@@ -11,8 +11,12 @@ PUBLISHED_RESULTS = {
     "prontoqa": PublishedResult(98.8, 92.5),
     "prosqa": PublishedResult(77.5, 49.4),
 }
+# The authors' args/gsm_cot.yaml. Coconut's 28 epochs include its CoT stage.
+RECIPES = {"paper/gsm8k": {"epochs": 25}}
 
 
-@register("cot", list_used_settings=lambda settings: (), published=PUBLISHED_RESULTS)
+@register(
+    "cot", list_used_settings=lambda settings: (), recipes=RECIPES, published=PUBLISHED_RESULTS
+)
 def build_stages(settings: Settings, max_step_count: Proofs) -> list[Stage]:
     return [Stage(lambda level, steps: Layout())]

@@ -1,6 +1,7 @@
 """No chain of thought: the model generates the answer directly."""
 
 from coconut_jax.methods.catalog import PublishedResult, register
+from coconut_jax.methods.cot import RECIPES
 from coconut_jax.methods.settings import Settings
 from coconut_jax.methods.stage import Proofs, Stage
 from coconut_jax.tokens.layout import Layout
@@ -13,6 +14,8 @@ PUBLISHED_RESULTS = {
 }
 
 
-@register("no_cot", list_used_settings=lambda settings: (), published=PUBLISHED_RESULTS)
+@register(
+    "no_cot", list_used_settings=lambda settings: (), recipes=RECIPES, published=PUBLISHED_RESULTS
+)
 def build_stages(settings: Settings, max_step_count: Proofs) -> list[Stage]:
     return [Stage(lambda level, steps: Layout(dropped=steps))]

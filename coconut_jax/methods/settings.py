@@ -87,8 +87,14 @@ class Settings(Flags):
     advance_at: float | None = define_flag(
         "Leave a stage early at this validation accuracy, or none.", None, high=1
     )
-    closing_epochs: int | None = define_flag(
-        "End this many epochs after the last stage reaches advance_at, or none.", None, 1, 10_000
+    closing_epochs: float | None = define_flag(
+        "End this many epochs after the last stage reaches advance_at, or none.", None, 1e-6, 10_000
+    )
+    validations_per_epoch: int = define_flag(
+        "Evenly spaced validations and checkpoints in an epoch. A stage can end at each.",
+        1,
+        1,
+        1000,
     )
     easy_epochs: int = define_flag(
         "prosqa_mixed: the number of initial epochs with smaller graphs.", 0, high=10_000
@@ -124,6 +130,9 @@ class Settings(Flags):
     )
 
     batch_size: int = define_flag("Examples in one update, over all devices.", 128, 1, 100_000)
+    balance_batches: bool = define_flag(
+        "Stratify an epoch's batches by question length, so that they need less padding.", False
+    )
     optimizer: str = define_flag("The optimizer.", "adamw", choices=("adamw", "muon"))
     adamw_rate_ratio: float = define_flag(
         "muon: the rate of AdamW, which trains all but the matrices, over that of Muon.",

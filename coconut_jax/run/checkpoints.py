@@ -41,7 +41,7 @@ class Progress:
     stage: int = 0  # The stage of the last update.
     thoughts: int = 0  # The number of thoughts at evaluation in that stage.
     stage_start: int = 0  # Updates before that stage.
-    awaits_validation: bool = False  # An epoch has just ended.
+    awaits_validation: bool = False  # A validation is due after this update.
     accuracy: float = 0.0  # At the last validation.
     best_step: int | None = None  # The update with the best validation in the last stage.
     best_accuracy: float = 0.0

@@ -100,12 +100,23 @@ class Config:
         """Returns the updates of `closing_epochs`, once the last stage has reached `advance_at`."""
         if progress.learned_at is None or not self.curriculum.may_end_early:
             return None
-        end = progress.learned_at + (self.settings.closing_epochs or 0) * self.epoch_updates
+        update_count = max(1, round((self.settings.closing_epochs or 0) * self.epoch_updates))
+        end = progress.learned_at + update_count
         return range(progress.learned_at, min(end, self.total_updates))
 
     def get_last_update(self, progress: Progress) -> int:
         final_updates = self.get_final_updates(progress)
         return self.total_updates if final_updates is None else final_updates.stop
+
+    def estimate_last_update(self, progress: Progress) -> int:
+        """Returns the update at which the run is expected to end, for the progress bar."""
+        curriculum = self.curriculum
+        if progress.learned_at is not None or not curriculum.may_end_early:
+            return self.get_last_update(progress)
+        threshold_step = curriculum.estimate_threshold_step(
+            progress.stage, progress.stage_start, progress.step
+        )
+        return self.get_last_update(dataclasses.replace(progress, learned_at=threshold_step))
 
     def is_finished(self, results: Results) -> bool:
         """Returns whether `results` are final. They are not if the run has since been extended."""

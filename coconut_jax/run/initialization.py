@@ -16,6 +16,7 @@ from coconut_jax.model.weights import scratch
 from coconut_jax.model.weights.backbone import Backbone, load_backbone
 from coconut_jax.run.directory import RunDirectory
 from coconut_jax.run.init_from import transfer_weights
+from coconut_jax.run.markers import introduce_markers, reset_marker_rows
 from coconut_jax.run.saved import SavedRun
 from coconut_jax.runtime import sharding
 from coconut_jax.runtime.console import log_message
@@ -102,9 +103,13 @@ def remove_configuration(architecture: Architecture) -> Architecture:
     return dataclasses.replace(lora.remove_adapters(architecture), layer_order=())
 
 
-def create_initial_params(backbone: Backbone, curriculum: Curriculum) -> Params:
-    """Returns a new run's parameters on the current mesh, with those of `init_from` loaded."""
+def create_initial_params(backbone: Backbone, curriculum: Curriculum, stage: int = 0) -> Params:
+    """Returns the parameters of a run that begins at `stage`, with those of `init_from` loaded."""
     settings, thinker = curriculum.settings, curriculum.stages[0].thinker
+    tokenizer = backbone.tokenizer
+    if settings.model and tokenizer.added_ids and not curriculum.has_markers(stage):
+        weights = sharding.shard_params(backbone.params)
+        backbone = backbone._replace(params=reset_marker_rows(weights, tokenizer, use_mean=True))
     params = create_untrained_params(backbone, thinker, settings.seed)
     if not settings.init_from:
         return params
@@ -113,7 +118,10 @@ def create_initial_params(backbone: Backbone, curriculum: Curriculum) -> Params:
     if curriculum.first_stage and (method := earlier.config.settings.method) != "cot":
         raise CoconutError(f"This recipe needs a cot run as --init_from, not a {method} run.")
     log_message(f"Starting from update {earlier.checkpoint.step:,} of {earlier.directory.path}.")
-    return transfer_weights(earlier, params, thinker, backbone)
+    params = transfer_weights(earlier, params, thinker, backbone)
+    if earlier.config.curriculum.has_markers(earlier.checkpoint.stage):
+        return params
+    return introduce_markers(params, tokenizer, curriculum, stage)
 
 
 def create_untrained_params(backbone: Backbone, thinker: Thinker, seed: int) -> Params:

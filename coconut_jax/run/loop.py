@@ -1,4 +1,4 @@
-"""The training loop: epochs of updates, each followed by a checkpoint and validation."""
+"""The training loop: spans of updates, each followed by a checkpoint and validation."""
 
 import contextlib
 import dataclasses
@@ -23,6 +23,7 @@ from coconut_jax.run.initialization import create_initial_params
 from coconut_jax.run.logging.events import CallbackList
 from coconut_jax.run.logging.metrics import MetricsWriter, select_validation_metrics
 from coconut_jax.run.logging.timing import Profiler, RunTimer
+from coconut_jax.run.markers import introduce_markers
 from coconut_jax.run.migrate import migrate_stage
 from coconut_jax.run.plan import Plan
 from coconut_jax.run.questions import HeldOutQuestions
@@ -98,15 +99,17 @@ class Loop:
         self.timer = RunTimer(start_time - self.progress.seconds, self.progress.waiting_seconds)
 
     def run(self) -> tuple[Progress, RunTimer]:
-        progress, epoch_updates = self.progress, self.config.epoch_updates
-        save_intervals = epoch_updates, self.limits.checkpoint_every or epoch_updates
+        progress, curriculum = self.progress, self.config.curriculum
         action = LoopAction.CONTINUE
         with self._open_resources():
             self._validate_if_due()
             while progress.step < (stop := self._stop_step) and action < LoopAction.STOP:
-                if progress.step % epoch_updates == 0:
-                    self._begin_epoch()
-                end_step = min(stop, *((progress.step // n + 1) * n for n in save_intervals))
+                if curriculum.is_validated(progress.step):
+                    self._choose_stage()
+                end_step = min(stop, curriculum.get_next_validation(progress.step))
+                if interval := self.limits.checkpoint_every:
+                    end_step = min(end_step, (progress.step // interval + 1) * interval)
+                self._progress_bar.total = min(stop, self.config.estimate_last_update(progress))
                 action = self._run_updates(self._compile_stage(stop), end_step)
                 self._save_checkpoint()
                 if action < LoopAction.EXIT:
@@ -117,7 +120,8 @@ class Loop:
 
     def _initialize_state(self, backbone: Backbone) -> tuple[TrainState, Progress]:
         curriculum = self.config.curriculum
-        params, stage = create_initial_params(backbone, curriculum), curriculum.first_stage
+        stage = curriculum.first_stage
+        params = create_initial_params(backbone, curriculum, stage)
         self.compiler.start_compiling(stage, epoch=0)  # It overlaps with writing the run's data.
         return self.compiler.get_train_step(stage).initialize_state(params), Progress(stage=stage)
 
@@ -200,18 +204,22 @@ class Loop:
             else LoopAction.CONTINUE
         )
 
-    def _begin_epoch(self) -> None:
+    def _choose_stage(self) -> None:
         progress, curriculum = self.progress, self.config.curriculum
-        epoch_count = (progress.step - progress.stage_start) // self.config.epoch_updates
+        epoch_count = (progress.step - progress.stage_start) / self.config.epoch_updates
         if epoch_count > 0 and curriculum.should_advance(
             progress.stage, epoch_count, progress.accuracy
         ):
             if curriculum.missed_threshold(progress.stage, progress.accuracy):
                 log_message(
-                    f"Stage {progress.stage} did not reach --advance_at in {epoch_count} epoch(s). "
-                    "Starting the next stage."
+                    f"Stage {progress.stage} did not reach --advance_at in {epoch_count:g} "
+                    "epoch(s). Starting the next stage."
                 )
             progress.stage, progress.stage_start = progress.stage + 1, progress.step
+            if not curriculum.has_markers(progress.stage - 1):
+                tokenizer = self.compiler.loader.corpus.tokenizer
+                params = introduce_markers(self.state.params, tokenizer, curriculum, progress.stage)
+                self.state = self.state._replace(params=params)
         progress.thoughts = curriculum.get_evaluation_layout(progress.stage).thoughts
 
     def _compile_stage(self, stop: int) -> CompiledStage:
@@ -316,21 +324,23 @@ class Loop:
                 progress.best_step, progress.best_accuracy = progress.step, progress.accuracy
             if progress.learned_at is None and curriculum.reaches_threshold(progress.accuracy):
                 progress.learned_at = progress.step
-                self._progress_bar.total = self._stop_step
 
         self.directory.write_predictions("validation", predictions)
         values = select_validation_metrics(summary)
         self._metrics_writer.write("validation", progress.step, stage=progress.stage, **values)
         self._checkpoint_writer.update_progress(self._snapshot_progress())
+        epoch_count = round(progress.step / self.config.epoch_updates, 2)
         log_message(
-            f"epoch {progress.step // self.config.epoch_updates}/{curriculum.total_epochs}, "
+            f"epoch {epoch_count:g}/{curriculum.total_epochs}, "
             f"stage {progress.stage}: validation accuracy {progress.accuracy:.1%} "
             f"(guessing baseline {self.held_out.validation_baseline:.1%})"
         )
 
     def _save_checkpoint(self) -> None:
         self._signals.cancel_timeout()
-        self.progress.awaits_validation = self.progress.step % self.config.epoch_updates == 0
+        step, last_step = self.progress.step, self.config.get_last_update(self.progress)
+        is_validated = self.config.curriculum.is_validated(step)
+        self.progress.awaits_validation = is_validated or step == last_step
         self._checkpoint_writer.save(self.state, self._snapshot_progress())
         self._saved_step, self._saved_at = self.progress.step, time.monotonic()
 

@@ -95,6 +95,10 @@ class Corpus:
         return np.diff(self.example_starts) - 2
 
     @property
+    def question_lengths(self) -> PerExample:
+        return self.segment_lengths[self.example_starts[:-1]]
+
+    @property
     def reasoning_lengths(self) -> PerExample:
         """The number of tokens in all reasoning steps of each example."""
         return (

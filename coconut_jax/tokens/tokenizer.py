@@ -36,6 +36,7 @@ class Tokenizer:
     Attributes:
         added_ids: The ids of those markers.
         ids: Each token's id, by its string.
+        marker_ids: The ids `start`, `end` and `latent`.
         start: The id of <bot>, which precedes the thoughts.
         end: The id of <eot>, which follows them.
         latent: The id of the placeholder token for a thought.
@@ -57,7 +58,8 @@ class Tokenizer:
         self.is_word_tokenizer = word_tokenizer.is_word_tokenizer(encoder)
         self.ids: dict[str, int] = encoder.get_vocab()
         self.added_ids = range(len(self) - added_count, len(self))
-        self.start, self.end, self.latent = (self.ids[marker] for marker in MARKERS)
+        self.marker_ids = tuple(self.ids[marker] for marker in MARKERS)
+        self.start, self.end, self.latent = self.marker_ids
         self.eos = self.ids[eos_token]
         self.decode_token = functools.cache(lambda token: self.decode([token]))
 

@@ -68,7 +68,7 @@ def inspect(
         model = factory.make_model(architecture, settings.dtype)
         thinker = curriculum.stages[min(stage, curriculum.last_stage)].thinker
         gradient = compute_gradient(
-            model, create_initial_params(backbone, curriculum), rows, thinker
+            model, create_initial_params(backbone, curriculum, stage), rows, thinker
         )
         return Inspection(
             preset=preset,

@@ -13,6 +13,9 @@ from coconut_jax.tokens.corpus import PerExample
 from coconut_jax.tokens.layout import Encoded, Layout, concatenate_tokens
 from coconut_jax.tokens.tokenizer import Tokenizer
 
+# The share of its epochs that a stage is expected to need to reach `advance_at`, as on toy graphs.
+FIRST_STAGE_SHARE, LATER_STAGE_SHARE = 1 / 2, 1 / 8
+
 
 @dataclasses.dataclass(frozen=True)
 class Curriculum:
@@ -68,6 +71,12 @@ class Curriculum:
         """Returns one layout for all questions, so that evaluation cannot depend on a proof."""
         return self.get_layout(stage, self.max_step_count.steps)
 
+    def has_markers(self, stage: int) -> bool:
+        """Returns whether the rows of `stage` contain <bot>, <eot> or thoughts."""
+        tokenizer, layout = Tokenizer.from_words([]), self.get_evaluation_layout(stage)
+        row = layout.row(tokenizer, Encoded.create_dummy(self.max_step_count.steps))
+        return not set(tokenizer.marker_ids).isdisjoint(row.token_ids)
+
     def list_thought_counts(self, stage: int) -> set[int]:
         """Returns every number of thoughts that a training example can have in `stage`."""
         current, counts = self.stages[stage], set()
@@ -89,7 +98,8 @@ class Curriculum:
     def get_epoch_range(self, stage: int) -> range:
         """Returns every epoch that can belong to `stage`."""
         earlier = self.stages[self.first_stage : stage]
-        start = sum(1 if self._may_advance_early(other) else other.epochs for other in earlier)
+        min_epochs = int(self.settings.validations_per_epoch == 1)
+        start = sum(min_epochs if self._may_advance_early(x) else x.epochs for x in earlier)
         end = sum(other.epochs for other in earlier) + self.stages[stage].epochs
         return range(start, self.total_epochs if stage == self.last_stage else end)
 
@@ -102,11 +112,37 @@ class Curriculum:
             return (stage,)
         return tuple(i for i in range(self.first_stage, len(self.stages)) if self.stages[i].graded)
 
-    def should_advance(self, stage: int, epochs: int, accuracy: float) -> bool:
+    def get_next_validation(self, step: int) -> int:
+        """Returns the first update after `step` that a validation follows."""
+        count, epoch_updates = self.settings.validations_per_epoch, self.epoch_updates
+        return -(-(step * count // epoch_updates + 1) * epoch_updates // count)
+
+    def is_validated(self, step: int) -> bool:
+        return self.get_next_validation(step - 1) == step
+
+    def should_advance(self, stage: int, epochs: float, accuracy: float) -> bool:
         """Returns whether `stage` ends after `epochs` epochs, given its validation `accuracy`."""
         current = self.stages[stage]
         is_early = self._may_advance_early(current) and self.reaches_threshold(accuracy)
         return stage < self.last_stage and (is_early or epochs >= current.epochs)
+
+    def estimate_threshold_step(self, stage: int, stage_start: int, step: int) -> int:
+        """Returns the update at which the last stage is expected to reach `advance_at`.
+
+        The run is at `step` of `stage`. A later stage is expected to be no shorter than this one,
+        unless this is the first.
+        """
+        end, length = stage_start, 0.0
+        for index, other in enumerate(self.stages[stage:], stage):
+            limit = (other.epochs or self.settings.epochs_per_stage) * self.epoch_updates
+            is_first = index == self.first_stage
+            length = max(length, limit * (FIRST_STAGE_SHARE if is_first else LATER_STAGE_SHARE))
+            if index == stage:
+                length = max(length, self.get_next_validation(step) - stage_start)
+            ends_early = index == self.last_stage or self._may_advance_early(other)
+            end += round(length) if ends_early else limit
+            length *= not is_first
+        return end
 
     def reaches_threshold(self, accuracy: float) -> bool:
         return self.settings.advance_at is not None and accuracy >= self.settings.advance_at

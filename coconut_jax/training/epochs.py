@@ -114,9 +114,29 @@ class EpochLoader:
         curriculum, count = self.curriculum, len(self.corpus)
         rng = np.random.default_rng([curriculum.settings.seed, epoch])
         order = np.concatenate([rng.permutation(count) for _ in range(self.pass_count)])
+        if curriculum.settings.balance_batches:
+            lengths = self._get_corpus(epoch).question_lengths
+            order = _stratify_batches(order, lengths, self.batch_size, rng)
         order = np.pad(order, (0, -len(order) % self.batch_size), constant_values=-1)
         return EpochSample(
             order.reshape(-1, self.batch_size),
             curriculum.sample_levels(stage, self.corpus.step_counts, rng),
             curriculum.stages[stage].draw(count, rng),
         )
+
+
+def _stratify_batches(
+    order: Int[np.ndarray, " example"],
+    lengths: PerExample,
+    batch_size: int,
+    rng: np.random.Generator,
+) -> Int[np.ndarray, " example"]:
+    """Reorders `order`, so that each full batch has one random example of each length quantile.
+
+    A stage is compiled for its largest batch. Among uniformly drawn batches of ProsQA, that one has
+    8% more tokens than their mean.
+    """
+    full, remainder = np.split(order, [len(order) - len(order) % batch_size])
+    strata = full[np.argsort(lengths[full], kind="stable")].reshape(batch_size, -1)
+    batches = rng.permuted(rng.permuted(strata, axis=1).T, axis=1)
+    return np.concatenate([batches.ravel(), remainder])

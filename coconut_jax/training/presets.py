@@ -15,7 +15,7 @@ from coconut_jax.methods.settings import CURRICULUM_SETTINGS, MAX_STAGE, NULLABL
 from coconut_jax.runtime.errors import CoconutError, look_up
 from coconut_jax.runtime.flags import check_type, is_nullable
 
-PAPER = Settings()
+PAPER = Settings(balance_batches=True)
 TINY = Settings(
     preset="tiny",
     toy_data=True,
@@ -32,6 +32,7 @@ TINY = Settings(
     thoughts_per_step=2,
     stage_mixing=0.6,
     batch_size=32,
+    balance_batches=True,
     optimizer="muon",
     learning_rate=3e-3,
     adamw_rate_ratio=1.0,
@@ -54,6 +55,7 @@ SMALL = dataclasses.replace(
     closing_epochs=None,
     max_stage=7,
     thoughts_per_step=1,
+    balance_batches=False,
     learning_rate=6e-3,
     cooldown=0.5,
 )
@@ -64,6 +66,9 @@ PRESETS = {"paper": PAPER, "small": SMALL, "tiny": TINY}
 SCRATCH_SIZES = {"small": (96, 2), "tiny": (64, 3)}
 
 STAGE_BUDGET = 60_000  # Examples that `tiny` may see in a stage. The last stage gets twice that.
+# The examples between two validations of `tiny`, and after its last stage has reached `advance_at`.
+VALIDATION_INTERVAL, CLOSING_BUDGET = 4_500, 12_000
+MAX_VALIDATIONS_PER_EPOCH = 10  # A large data set usually has a large validation split.
 
 # What the `paper` preset changes for a task. A method's file can change more.
 TASK_RECIPES: dict[str, dict[str, Any]] = {
@@ -116,7 +121,7 @@ def resolve_settings(
     """
     base, overrides = get_preset(preset), _collect_overrides(preset, dataset, flags)
     if base is TINY and len(steps):
-        base = _fit_to_budget(base, len(steps) * base.update(overrides).count_passes(len(steps)))
+        base = _fit_to_budget(base, base.update(overrides), len(steps))
     settings = base.update(overrides)
     options = find_method(settings.method).create_options(settings.options)
     settings = settings.update(dataclasses.asdict(options))
@@ -212,8 +217,15 @@ def _fit_to_epochs(preset: Settings, settings: Settings) -> dict[str, Any]:
     }
 
 
-def _fit_to_budget(preset: Settings, epoch_size: int) -> Settings:
-    """Returns `preset` with as many epochs in a stage as make `STAGE_BUDGET` examples."""
-    epochs_per_stage = max(2, math.ceil(STAGE_BUDGET / max(epoch_size, preset.min_epoch_size)))
-    epochs = (preset.max_stage + 2) * epochs_per_stage
-    return dataclasses.replace(preset, epochs=epochs, epochs_per_stage=epochs_per_stage)
+def _fit_to_budget(preset: Settings, requested: Settings, example_count: int) -> Settings:
+    """Returns `preset` with its budgets of examples converted to the epochs of `requested`."""
+    epoch_size = max(example_count * requested.count_passes(example_count), preset.min_epoch_size)
+    epochs_per_stage = max(2, math.ceil(STAGE_BUDGET / epoch_size))
+    validation_count = min(round(epoch_size / VALIDATION_INTERVAL), MAX_VALIDATIONS_PER_EPOCH)
+    return dataclasses.replace(
+        preset,
+        epochs=(preset.max_stage + 2) * epochs_per_stage,
+        epochs_per_stage=epochs_per_stage,
+        closing_epochs=float(f"{CLOSING_BUDGET / epoch_size:.2g}"),
+        validations_per_epoch=1 if requested.advance_at is None else validation_count,
+    )

@@ -61,6 +61,11 @@ def read_architecture_and_tokenizer(directory: Path) -> tuple[Architecture, Toke
     return architecture, tokenizer
 
 
+def get_marker_source(tokenizer: Tokenizer) -> int:
+    """Returns the id of the token whose embedding the authors copy for the markers."""
+    return tokenizer.encode(["<<"])[0][0]
+
+
 def add_marker_rows(backbone: Backbone, use_mean: bool = False) -> Backbone:
     """Returns `backbone` with embedding and output rows for each added marker.
 
@@ -69,7 +74,7 @@ def add_marker_rows(backbone: Backbone, use_mean: bool = False) -> Backbone:
     """
     architecture, params, tokenizer = backbone
     source_rows = np.arange(max(architecture.vocabulary, len(tokenizer)))
-    source_rows[list(tokenizer.added_ids)] = tokenizer.encode(["<<"])[0][0]
+    source_rows[list(tokenizer.added_ids)] = get_marker_source(tokenizer)
     tables = {
         name: {"embedding": params[name]["embedding"].take(source_rows)}
         for name in ("wte", "lm_head")
