@@ -130,6 +130,17 @@ class CheckpointWriter:
             number, temporary_suffix, _ = name.partition(".orbax-checkpoint-tmp")
             if number.isdigit() and (temporary_suffix or int(number) not in kept):
                 (self._directory / name).rmtree()
+        with contextlib.suppress(CorruptCheckpointError):
+            self._prune_frozen_weights()
+
+    def _prune_frozen_weights(self) -> None:
+        """Deletes those that no checkpoint uses. They change when a stage adds the markers."""
+        steps = list_steps(self._directory) if self._has_adapters else []
+        checksums = (read_progress(self._directory, step).checksums for step in steps)
+        used_names = {f"{FROZEN_ITEM}-{items.get(FROZEN_ITEM)}" for items in checksums}
+        for name in storage.list_names(self._directory) if steps else ():
+            if name.startswith(FROZEN_ITEM) and name not in used_names:
+                (self._directory / name).rmtree()
 
     @contextlib.contextmanager
     def _convert_write_errors(self) -> Iterator[None]:

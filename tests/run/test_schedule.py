@@ -2,14 +2,20 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 from helpers import QUICK, assert_same_run, read_lines, train_quickly
+from hypothesis import given
+from hypothesis import strategies as st
 
 import coconut_jax
 from coconut_jax.data.tasks import prosqa
 from coconut_jax.inference.intervals import compute_accuracy
+from coconut_jax.methods.stage import Proofs
+from coconut_jax.run.checkpoints import Progress
 from coconut_jax.run.directory import RunDirectory
 from coconut_jax.run.notes import diagnose_learning
+from coconut_jax.training.curriculum import Curriculum
 from coconut_jax.training.presets import resolve_settings
 
 pytestmark = pytest.mark.usefixtures("mesh")
@@ -48,6 +54,40 @@ def test_run_that_reaches_advance_at_decays_its_learning_rate_stops_and_resumes_
         dataset, checkpoint, tmp_path / "resumed", **EARLY_STOPPING | {"epochs": 10}
     )
     assert (extended["complete"], extended["steps"]) == (True, 30)
+
+
+def test_stages_end_within_an_epoch_and_the_run_resumes_exactly(dataset, checkpoint, tmp_path):
+    """An epoch has 3 updates, so validations follow its second and its third."""
+    flags = EARLY_STOPPING | {"validations_per_epoch": 2, "closing_epochs": 0.6}
+    uninterrupted = train_quickly(dataset, checkpoint, tmp_path / "uninterrupted", **flags)
+    metrics = read_lines(tmp_path / "uninterrupted/metrics.jsonl")
+    assert [line["stage"] for line in metrics if "loss" in line] == [0, 0, 1, 2, 2, 2, 2]
+    assert [line["step"] for line in metrics if "loss" not in line] == [2, 3, 5, 6, 7]
+    for max_steps in (2, 4, None):
+        train_quickly(dataset, checkpoint, tmp_path / "resumed", max_steps=max_steps, **flags)
+    assert_same_run(tmp_path / "resumed", uninterrupted)
+
+
+@given(count=st.integers(1, 12), epoch_updates=st.integers(1, 40))
+def test_validations_are_evenly_spaced_and_end_each_epoch(count, epoch_updates):
+    settings = resolve_settings("paper", validations_per_epoch=count)
+    curriculum = Curriculum(settings, Proofs(3), epoch_updates)
+    steps = [step for step in range(2 * epoch_updates + 1) if curriculum.is_validated(step)]
+    assert len(steps) == 1 + 2 * min(count, epoch_updates)
+    assert {0, epoch_updates, 2 * epoch_updates} <= set(steps)
+    assert np.ptp(np.diff(steps)) <= 1
+
+
+def test_the_progress_bar_expects_early_endings_and_follows_a_slow_stage(finished):
+    settings = resolve_settings("tiny", "prosqa", [3] * 17_886)
+    config = RunDirectory(finished["workdir"]).read_config()
+    config = dataclasses.replace(config, settings=settings, longest_proof=3, epoch_updates=559)
+    at_start, on_time, late = (
+        config.estimate_last_update(Progress(step, stage, stage_start=start))
+        for step, stage, start in [(0, 0, 0), (1200, 1, 1118), (2200, 1, 1118)]
+    )
+    assert 2000 < at_start == on_time < 2800 < config.total_updates
+    assert late > 1118 + 3 * (2200 - 1118)
 
 
 @pytest.mark.parametrize(

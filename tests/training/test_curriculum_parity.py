@@ -53,7 +53,8 @@ def train_schedule(name, model, workdir, **changes):
 
 
 def assert_reference_losses(losses, name):
-    expected, tolerance = REFERENCE["schedules"][name]["float32"]["losses"], REFERENCE["tolerance"]
+    expected = REFERENCE["schedules"][name]["float32"]["losses"]
+    tolerance = REFERENCE["about"]["tolerance"]
     np.testing.assert_allclose(losses[:6], expected[:6], rtol=0, atol=tolerance["first_6_updates"])
     np.testing.assert_allclose(losses[6:], expected[6:], rtol=0, atol=tolerance["later_updates"])
 

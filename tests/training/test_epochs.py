@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from helpers import EXAMPLES
@@ -74,6 +76,21 @@ def test_epoch_contains_every_example_equally_often(make_loader, min_epoch_size,
     assert sorted(questions) == sorted(
         [loader.corpus[i].question for i in range(22)] * loader.pass_count
     )
+
+
+def test_balanced_batches_are_random_and_have_nearly_equal_token_counts(backbone):
+    lengths = np.random.default_rng(0).integers(10, 100, 1000)
+    examples = (Encoded([1] * length, [], [2]) for length in lengths)
+    corpus = Corpus.from_encoded(backbone.tokenizer, examples)
+
+    def sample_batches(epoch, balance_batches):
+        settings = resolve_settings("paper", batch_size=16, balance_batches=balance_batches)
+        return EpochLoader.create(corpus, settings).get_example_order(epoch, 0)[:-1]
+
+    balanced, uniform = (lengths[sample_batches(0, flag)].sum(1) for flag in (True, False))
+    assert balanced.max() < 1.03 * balanced.mean() < 1.15 * uniform.mean() < uniform.max()
+    first, second = (map(set, sample_batches(epoch, True)) for epoch in (0, 1))
+    assert max(len(a & b) for a, b in itertools.product(first, second)) <= 5
 
 
 def test_order_and_stage_mixing_are_determined_by_the_seed_and_the_epoch(make_loader):
