@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def format_result(result: ExportResult) -> str:
-    return f"Wrote {result['output']}. Its README.md says how to ask it a question."
+    return f"Wrote {result['output']}. Its README.md shows how transformers loads it."
 
 
 COMMAND = Command(

@@ -152,9 +152,9 @@ def write_config(directory: Path, architecture: Architecture, **settings: Any) -
                 "AutoModelForCausalLM": f"{CANON_MODULE}.CanonLlamaForCausalLM",
             },
             "convolution_width": architecture.convolution_width,
-            "use_cache": False,
         }
-        shutil.copy(Path(__file__).with_name(f"{CANON_MODULE}.py"), directory)
+        source = Path(__file__).with_name(f"{CANON_MODULE}.py")
+        shutil.copyfile(source, directory / source.name)
     path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 

@@ -153,7 +153,13 @@ def write_params(directory: Path, params: Params, family: str) -> None:
         name, array = get_hugging_face_name(path, family), np.asarray(stored)
         array = np.ascontiguousarray(array.T if is_transposed(path, family) else array)
         tensors[name if name == HEAD else prefix + name] = array
-    safetensors.numpy.save_file(tensors, directory / "model.safetensors", {"format": "pt"})
+    file = directory / "model.safetensors"
+    file.touch()
+    mode = (
+        file.stat().st_mode
+    )  # That of any new file. safetensors ignores the umask, and sets 0600.
+    safetensors.numpy.save_file(tensors, file, {"format": "pt"})
+    file.chmod(mode)
 
 
 def strip_base_model_prefix(stored: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:

@@ -1,45 +1,30 @@
 """`export`: writes a run as a directory that `transformers` loads."""
 
+import json
 import os
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from coconut_jax.inference.reasoner import Reasoner
-from coconut_jax.inference.scoring import choose_scorer
 from coconut_jax.model import lora
 from coconut_jax.model.transformer import is_backbone_name, unroll_layers
 from coconut_jax.model.weights.backbone import Backbone, save_backbone
-from coconut_jax.run.model import Model, load
-from coconut_jax.run.results import ModelInfo, Results
+from coconut_jax.run.model import load
+from coconut_jax.run.results import ModelInfo
 from coconut_jax.run.trained_on import HASHES_FILE_NAME
 from coconut_jax.runtime import storage
 from coconut_jax.runtime.errors import CoconutError
 from coconut_jax.runtime.public import public_api
 from coconut_jax.thinking.exploration import ExploringThinker, select_policy_params
-from coconut_jax.tokens.layout import ANSWER_MARK, Encoded
+from coconut_jax.tokens.layout import Encoded
+from coconut_jax.tokens.tokenizer import Tokenizer
+from coconut_jax.tools.exchange.model_card import format_model_card
 
-MODEL_CARD = """\
----
-library_name: transformers
-tags: [coconut, latent-reasoning]
----
-
-# {method}, trained with coconut-jax
-
-It was trained from {base} on {data}, under the preset `{preset}`. {score}
-
-`generate` alone does not think. Under `coconut`, config.json says how to ask a question:
-
-1. Tokenize the question with a newline after it, and add the ids in `before`.
-2. Add up to `thoughts` inputs. Each is the last hidden state or, if `pause` is an id, that token.
-   With a `stop` head, add no more after one for which `weight . thought + bias` is above 0.
-3. Add the ids in `after`, and decode greedily until `ends` end-of-text tokens have come.
-4. The answer follows `{mark}`.
-
-docs/exchange.md of coconut-jax has this in PyTorch.
-The method is from Hao et al., 2024 (arXiv 2412.06769).
-"""
+GENERATE_SOURCE = Path(__file__).with_name("custom_generate.py")
+# Training has no roles, so a chat is the lines of its messages.
+CHAT_TEMPLATE = "{% for message in messages %}{{ message.content | trim }}\n{% endfor %}"
 
 
 class ExportResult(ModelInfo):
@@ -51,8 +36,9 @@ class ExportResult(ModelInfo):
 def export(workdir: storage.PathLike, output: str | Path) -> ExportResult:
     """Writes a run's model as a directory that `transformers` loads, in float32.
 
-    A model that the directory cannot represent, such as one with a projection between its thoughts,
-    is refused. LoRA's adapters are merged into the weights, and repeated layers are copied.
+    With `trust_remote_code=True`, its `generate` gives the run's replies. A model that the
+    directory cannot represent, such as one with a projection between its thoughts, is refused.
+    LoRA's adapters are merged into the weights, and repeated layers are copied.
 
     Args:
         workdir: The run directory. Its checkpoint is the one that `load` takes.
@@ -72,14 +58,41 @@ def export(workdir: storage.PathLike, output: str | Path) -> ExportResult:
         thinking = describe_thinking(model.config.settings.method, model.create_reasoner())
         weights = lora.merge_adapters(architecture, model.thinker.backbone(model.params))
     architecture, weights = unroll_layers(architecture, weights)
+    prefix = tokenizer.decode(tokenizer.encode([""], special_tokens=True)[0])
+    tokenizer.backend.chat_template = prefix + CHAT_TEMPLATE
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as temporary_directory:
         directory = Path(temporary_directory, "model")  # Renamed to `target` once it is complete.
         save_backbone(directory, Backbone(architecture, weights, tokenizer), coconut=thinking)
+        _write_generation_files(directory, tokenizer, thinking)
         (directory / HASHES_FILE_NAME).write_bytes(model.trained_on.to_bytes())
-        (directory / "README.md").write_text(_format_model_card(model), encoding="utf-8")
+        (directory / "README.md").write_text(format_model_card(model), encoding="utf-8")
         directory.replace(target)
     return ExportResult(**model.describe(), output=str(target), thoughts=thinking["thoughts"])
+
+
+def _write_generation_files(
+    directory: Path, tokenizer: Tokenizer, thinking: dict[str, Any]
+) -> None:
+    """Adds the code and the defaults under which `transformers` gives the run's replies."""
+    (directory / "custom_generate").mkdir()
+    shutil.copyfile(GENERATE_SOURCE, directory / "custom_generate/generate.py")
+    generation_config = {
+        "do_sample": False,
+        "max_new_tokens": thinking["max_new_tokens"],
+        "suppress_tokens": thinking.get("suppressed"),
+        "eos_token_id": tokenizer.eos,
+        "pad_token_id": tokenizer.eos,
+    }
+    tokenizer_config = json.loads((directory / "tokenizer_config.json").read_bytes()) | {
+        "pad_token": tokenizer.backend.eos_token,
+        "padding_side": "left",
+        "clean_up_tokenization_spaces": False,
+    }
+    tokenizer_config.pop("response_template", None)  # It parses the base model's chat replies.
+    for name, config in ("generation", generation_config), ("tokenizer", tokenizer_config):
+        text = json.dumps(config, indent=2) + "\n"
+        (directory / f"{name}_config.json").write_text(text, encoding="utf-8")
 
 
 def describe_thinking(method: str, reasoner: Reasoner) -> dict[str, Any]:
@@ -102,6 +115,7 @@ def describe_thinking(method: str, reasoner: Reasoner) -> dict[str, Any]:
         raise _create_export_error(method, "its layout of the question")
     if reasoner.generates_prefix:
         raise CoconutError("This run still generates steps before it thinks. Finish it first.")
+    suppressed = list(reasoner.layout.banned(reasoner.tokenizer))
     return {
         "before": row.prompt[1:],
         "thoughts": row.thoughts,
@@ -110,6 +124,7 @@ def describe_thinking(method: str, reasoner: Reasoner) -> dict[str, Any]:
         "after": row.suffix,
         "ends": reasoner.layout.ends,
         "max_new_tokens": reasoner.max_new_tokens,
+        **({"suppressed": suppressed} if suppressed else {}),
     }
 
 
@@ -118,38 +133,3 @@ def _create_export_error(method: str, component: str) -> CoconutError:
         f"{method} cannot be exported: transformers cannot represent {component}.\n"
         "Share the run directory instead, which coconut_jax.load opens."
     )
-
-
-def _format_model_card(run: Model) -> str:
-    """Returns README.md. It may be published, so it contains no local path."""
-    config, settings = run.config, run.config.settings
-
-    def format_name(path: str) -> str:
-        return f"`{Path(path).name.replace('`', '')}`"
-
-    data, score = "unknown data", "It was imported from a checkpoint of the authors' code."
-    if config.dataset:
-        data = config.title if config.generated else format_name(config.dataset)
-        unfinished = "" if run.complete else " of an unfinished run"
-        score = f"The checkpoint is from update {run.checkpoint.step:,}{unfinished}."
-    results = run.directory.read_results()
-    if run.complete and results and results["checkpoint"] == run.describe()["checkpoint"]:
-        is_current = results["scoring"] == choose_scorer(config.dataset).name
-        score += _describe_score(results) if is_current else ""
-    return MODEL_CARD.format(
-        method=settings.method,
-        base=format_name(settings.model) if settings.model else "scratch",
-        data=data,
-        preset=settings.preset,
-        score=score,
-        mark=ANSWER_MARK.strip(),
-    )
-
-
-def _describe_score(results: Results) -> str:
-    questions = "test" if results["split"] == "test" else "training"
-    text = f" It scored {results['accuracy']:.1%} on {results['examples']:,} {questions} questions"
-    left_out = {None: "It is not known whether it trained on any of them.", 0: ""}.get(
-        results["left_out"], f"{results['left_out']} more were left out, since it trained on them."
-    )
-    return f"{text}, where the guessing baseline is {results['majority']:.1%}. {left_out}".rstrip()

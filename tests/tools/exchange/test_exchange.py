@@ -1,7 +1,5 @@
 import os
 import pickle
-import sys
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -9,11 +7,8 @@ import pytest
 import transformers
 from helpers import (
     CHARACTER_VOCABULARY,
-    EXAMPLES,
     LLAMA,
-    TEXTS,
     create_small_backbone,
-    read_code_blocks,
     save_checkpoint,
     to_named_tensors,
     train_quickly,
@@ -22,7 +17,6 @@ from helpers import (
 import coconut_jax
 from coconut_jax import CoconutError
 from coconut_jax.run.saved import SavedRun
-from coconut_jax.tokens.tokenizer import Tokenizer
 
 torch = pytest.importorskip("torch")
 
@@ -151,70 +145,3 @@ def test_import_does_not_execute_pickled_code(import_state_dict, tmp_path):
     assert not (tmp_path / "made").exists()
     pickle.loads(pickle.dumps(DirectoryCreator()))
     assert (tmp_path / "made").exists()
-
-
-def assert_documented_pytorch_code_matches(workdir, output):
-    coconut_jax.export(workdir, output)
-    namespace = {}
-    exec(read_code_blocks("docs/exchange.md")[0], namespace)
-    ask = namespace["load"](output)
-    questions = [example.question for example in EXAMPLES["test"]]
-    expected_texts = [reply.text for reply in coconut_jax.load(workdir).ask(questions)]
-    assert [ask(question) for question in questions] == expected_texts
-    assert all(expected_texts)
-
-
-def test_pytorch_decodes_the_same_answers_from_an_export(finished, tmp_path):
-    assert_documented_pytorch_code_matches(finished["workdir"], tmp_path / "out")
-    model_card = (tmp_path / "out/README.md").read_text()
-    assert f"It scored {finished['accuracy']:.1%} on 7 test questions" in model_card
-    assert str(Path(finished["workdir"]).parent) not in model_card
-    with pytest.raises(CoconutError, match="new or empty"):
-        coconut_jax.export(finished["workdir"], tmp_path / "out")
-
-
-@pytest.mark.release
-@pytest.mark.parametrize(
-    ("method", "architecture", "lora_rank"),
-    [
-        (
-            "coconut_learned_stop",
-            LLAMA | {"rope_factor": 4.0, "rope_context": 16, "tied_head": False},
-            0,
-        ),
-        ("coconut_pause_as_thought", LLAMA | {"family": "qwen2"}, 0),
-        ("icot_si", {}, 0),
-        ("sim_cot", LLAMA | {"family": "qwen3"}, 8),
-    ],
-)
-def test_other_methods_and_families_train_and_export(
-    dataset, tmp_path, method, architecture, lora_rank
-):
-    tokenizer = None
-    # For a Qwen model, transformers loads only a Qwen tokenizer.
-    if "qwen" in architecture.get("family", ""):
-        tokenizer = Tokenizer.from_backend(
-            transformers.Qwen2Tokenizer().train_new_from_iterator(TEXTS, 400)
-        )
-    model = save_checkpoint(
-        tmp_path / "model", create_small_backbone(tokenizer=tokenizer, **architecture)
-    )
-    flags = {"method": method, "lora_rank": lora_rank, "min_epoch_size": 100, "remat": True}
-    train_quickly(dataset, model, tmp_path / "run", **flags)
-    assert_documented_pytorch_code_matches(tmp_path / "run", tmp_path / "out")
-
-
-@pytest.mark.release
-def test_a_model_with_convolutions_is_exported_with_its_code_and_imported_again(
-    dataset, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(
-        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules")
-    )
-    monkeypatch.setattr("sys.path", sys.path.copy())
-    flags = {"preset": "tiny", "all_stages": True, "layers": 2, "width": 64, "min_epoch_size": 0}
-    coconut_jax.train(dataset, workdir=tmp_path / "run", epochs=1, max_new_tokens=6, **flags)
-    assert_documented_pytorch_code_matches(tmp_path / "run", tmp_path / "out")
-    coconut_jax.import_run(tmp_path / "imported", tmp_path / "out")
-    original, imported = (coconut_jax.load(tmp_path / name).params for name in ("run", "imported"))
-    jax.tree.map(np.testing.assert_array_equal, imported, original)

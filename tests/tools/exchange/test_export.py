@@ -1,0 +1,290 @@
+"""An export, loaded by transformers, gives the replies of the run that it was made from."""
+
+import dataclasses
+import os
+import shutil
+import stat
+import sys
+from pathlib import Path
+
+import huggingface_hub
+import jax
+import numpy as np
+import pytest
+import tokenizers
+import transformers
+from helpers import (
+    EXAMPLES,
+    LLAMA,
+    TEXTS,
+    create_small_backbone,
+    read_code_blocks,
+    save_checkpoint,
+    train_quickly,
+)
+
+import coconut_jax
+from coconut_jax import CoconutError
+from coconut_jax.model.weights.backbone import load_backbone, save_backbone
+from coconut_jax.tokens.layout import Layout
+from coconut_jax.tokens.tokenizer import Tokenizer
+from coconut_jax.tools.exchange.model_card import find_hub_name
+
+torch = pytest.importorskip("torch")
+
+# The last three need the library's normalization, and its handling of a special token's name.
+QUESTIONS = [example.question for example in EXAMPLES["test"]]
+QUESTIONS += [" is 3 odd?\n\n", "e\u0301\r\n4", "<|latent|> 5"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def module_cache(tmp_path_factory):
+    """Keeps the code that transformers copies out of the user's cache."""
+    directory = str(tmp_path_factory.mktemp("modules"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", directory)
+        patch.setattr("sys.path", sys.path.copy())
+        yield
+
+
+class Export:
+    """The export of the run in `workdir`, and the objects of transformers that load it."""
+
+    def __init__(self, workdir, directory):
+        self.run = coconut_jax.load(workdir)
+        self.directory = Path(coconut_jax.export(workdir, directory)["output"])
+        self.pipe = transformers.pipeline("text-generation", str(directory), trust_remote_code=True)
+        self.model, self.tokenizer = self.pipe.model, self.pipe.tokenizer
+
+    def generate_texts(self, questions, **options):
+        inputs = self.tokenizer(questions, padding=True, return_tensors="pt")
+        output, length = self.model.generate(**inputs, **options), inputs["input_ids"].shape[1]
+        eos = self.tokenizer.eos_token_id
+        return [self.tokenizer.decode(row[row != eos]) for row in output[:, length:]]
+
+    def assert_same_replies(self, questions=QUESTIONS):
+        replies = self.run.ask(questions)
+        expected = [reply.text for reply in replies]
+        assert self.generate_texts(questions) == expected
+        assert self.generate_texts(questions[:1]) == expected[:1]
+        for marker in self.tokenizer.added_tokens_encoder:  # The pipeline omits special tokens.
+            expected = [text.replace(marker, "") for text in expected]
+        options = {"batch_size": 4, "return_full_text": False}
+        for inputs in (questions, [[{"role": "user", "content": text}] for text in questions]):
+            texts = [output["generated_text"] for (output,) in self.pipe(inputs, **options)]
+            assert list(map(str.strip, texts)) == list(map(str.strip, expected))
+        assert any(expected)
+        return replies
+
+
+def export_random_model(directory, backbone, **overrides):
+    """Returns the export of an untrained run, whose replies depend on every input."""
+    tokenizer = backbone.tokenizer
+    backbone.params["wte"]["embedding"][:256] /= 10  # Invalid bytes would all decode alike.
+    thinking = {"before": [tokenizer.start], "thoughts": 3, "pause": None, "stop": None}
+    thinking |= {"after": [tokenizer.end], "ends": 1, "max_new_tokens": 8} | overrides
+    save_backbone(directory / "source", backbone, coconut=thinking)
+    coconut_jax.import_run(directory / "run", directory / "source")
+    return Export(directory / "run", directory / "export")
+
+
+@pytest.fixture(scope="module")
+def trained_export(finished, tmp_path_factory):
+    return Export(finished["workdir"], tmp_path_factory.mktemp("trained") / "exported")
+
+
+@pytest.fixture(scope="module")
+def convolution_export(tmp_path_factory):
+    backbone = create_small_backbone(convolution_width=4, **LLAMA)
+    return export_random_model(tmp_path_factory.mktemp("convolutions"), backbone)
+
+
+def test_documented_code_gives_the_replies_of_the_run(trained_export, monkeypatch):
+    monkeypatch.chdir(trained_export.directory.parent)
+    namespace = {}
+    exec(read_code_blocks("docs/exchange.md")[0], namespace)
+    replies = trained_export.assert_same_replies([*namespace["questions"], *QUESTIONS])
+    assert namespace["replies"] == [reply.text for reply in replies[:2]]
+
+
+def test_model_with_convolutions_gives_the_replies_of_the_run(convolution_export):
+    replies = convolution_export.assert_same_replies()
+    assert len({reply.text for reply in replies}) > 5
+
+
+def test_rows_halt_separately_and_stop_at_the_end_of_the_context(tmp_path):
+    backbone = create_small_backbone(context=26, layers=1)
+    weight = np.random.default_rng(1).normal(size=16).astype(np.float32).tolist()
+    stop = {"weight": weight, "bias": 0.0}
+    export = export_random_model(tmp_path, backbone, stop=stop, max_new_tokens=12)
+    replies = export.assert_same_replies()
+    assert len({len(reply.thoughts) for reply in replies}) > 1
+    assert {reply.new_tokens - len(reply.thoughts) for reply in replies} > {12}
+    with pytest.raises(ValueError, match="the context is 26"):
+        export.generate_texts(["odd " * 30])
+    with pytest.raises(ValueError, match="Row 1 of input_ids has no question"):
+        export.generate_texts(["odd", " "])
+
+
+def test_chat_model_with_pauses_gets_its_bos_and_not_its_chat_template(tmp_path):
+    encoder = transformers.GPT2Tokenizer().train_new_from_iterator(TEXTS, 300).backend_tokenizer
+    encoder.add_special_tokens(["<s>", "</s>"])
+    encoder.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A </s>", special_tokens=[(x, encoder.token_to_id(x)) for x in ("<s>", "</s>")]
+    )
+    tokenizer = Tokenizer.from_backend(
+        transformers.PreTrainedTokenizerFast(
+            tokenizer_object=encoder, eos_token="</s>", chat_template="User: {{ messages }}"
+        )
+    )
+    backbone = create_small_backbone(tokenizer=tokenizer, layers=1, **LLAMA)
+    export = export_random_model(tmp_path, backbone, before=[], after=[], pause=tokenizer.latent)
+    export.assert_same_replies()
+
+
+@pytest.mark.release
+def test_reply_continues_after_the_eos_that_separates_the_answer(tmp_path):
+    backbone = create_small_backbone(layers=1)
+    eos = backbone.tokenizer.eos
+    backbone.params["ln_f"]["bias"] += 3 * backbone.params["wte"]["embedding"][eos]
+    export = export_random_model(tmp_path, backbone, before=[eos], thoughts=0, after=[], ends=2)
+    replies = export.assert_same_replies()
+    assert len({reply.new_tokens for reply in replies}) > 2
+
+
+@pytest.mark.parametrize("padding", [slice(0, 3), slice(2, 5), slice(7, 10)])
+def test_convolutions_skip_padding(convolution_export, padding):
+    model, ids = convolution_export.model, torch.arange(100, 110)[None]
+    mask = torch.ones_like(ids)
+    mask[:, padding] = 0
+    actual = model(ids, mask, position_ids=mask.cumsum(1) - 1).logits[mask == 1]
+    torch.testing.assert_close(actual, model(ids[mask == 1][None]).logits[0])
+
+
+@pytest.mark.parametrize("beam_count", [1, 3])
+def test_convolutions_keep_their_state_in_the_cache(convolution_export, beam_count):
+    model = convolution_export.model
+    inputs = convolution_export.tokenizer(QUESTIONS[:3], padding=True, return_tensors="pt")
+    options = {"num_beams": beam_count, "output_logits": True, "return_dict_in_generate": True}
+    cached, uncached = (
+        type(model).generate(model, **inputs, **options, use_cache=x).logits for x in (True, False)
+    )
+    torch.testing.assert_close(cached, uncached)
+    with pytest.raises(ValueError, match="dynamic cache"):
+        model.generate(**inputs, cache_implementation="static")
+
+
+def test_generate_takes_the_standard_arguments(convolution_export):
+    export, questions = convolution_export, QUESTIONS[:3]
+    greedy = export.generate_texts(questions)
+    samples = export.generate_texts(questions, do_sample=True, top_k=1, num_return_sequences=2)
+    assert samples[::2] == samples[1::2] == greedy
+    assert export.generate_texts(questions, use_cache=False) == greedy
+    beams = export.generate_texts(questions, num_beams=2)
+    assert beams == [export.generate_texts([text], num_beams=2)[0] for text in questions]
+
+    ids = export.tokenizer(questions, padding=True, return_tensors="pt")["input_ids"]
+    output, length = export.model.generate(ids), ids.shape[1] + 2
+    assert export.tokenizer.batch_decode(output[:, ids.shape[1] :]) == greedy
+    for options in (
+        {"max_length": length},
+        {"generation_config": transformers.GenerationConfig(max_new_tokens=2)},
+        {"stopping_criteria": [transformers.MaxLengthCriteria(length)]},
+    ):
+        assert export.model.generate(ids, **options).equal(output[:, :length])
+    with pytest.raises(ValueError, match="cache must be empty"):
+        export.model.generate(ids, cache=export.model(ids).cache)
+
+
+@pytest.mark.release
+def test_tokens_that_the_layout_bans_are_never_generated(convolution_export, tmp_path, monkeypatch):
+    (reply,) = convolution_export.run.ask(QUESTIONS[:1])
+    ids = convolution_export.tokenizer(QUESTIONS[:1], return_tensors="pt")["input_ids"]
+    first_token = int(convolution_export.model.generate(ids)[0, ids.shape[1]])
+    monkeypatch.setattr(Layout, "banned", lambda self, tokenizer: (first_token,))
+    export = Export(convolution_export.run.directory.path, tmp_path / "export")
+    assert export.assert_same_replies()[0].text != reply.text
+
+
+def test_export_is_a_backbone_without_its_code(trained_export, convolution_export):
+    model = transformers.AutoModelForCausalLM.from_pretrained(trained_export.directory)
+    assert model.config.coconut["thoughts"] == 2
+    for export in (trained_export, convolution_export):
+        backbone = load_backbone(str(export.directory))
+        assert backbone.architecture == export.run.config.architecture
+        assert backbone.tokenizer.encode(QUESTIONS) == export.run.tokenizer.encode(QUESTIONS)
+        jax.tree.map(np.testing.assert_array_equal, backbone.params, export.run.params)
+
+
+def test_every_file_has_the_mode_of_a_new_file(convolution_export, tmp_path):
+    previous_umask = os.umask(0o027)
+    try:
+        coconut_jax.export(convolution_export.run.directory.path, tmp_path / "export")
+    finally:
+        os.umask(previous_umask)
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert {stat.S_IMODE(path.stat().st_mode) for path in files} == {0o640}
+
+
+def test_model_card_has_the_score_and_no_local_path(trained_export, finished):
+    card = huggingface_hub.ModelCard.load(trained_export.directory / "README.md")
+    assert (card.data.pipeline_tag, card.data.base_model) == ("text-generation", None)
+    assert f"It scored {finished['accuracy']:.1%} on 7 test questions" in card.text
+    parent = str(Path(finished["workdir"]).parent).encode()
+    files = [path for path in trained_export.directory.rglob("*") if path.is_file()]
+    assert not [path for path in files if parent in path.read_bytes()]
+    with pytest.raises(CoconutError, match="new or empty"):
+        coconut_jax.export(finished["workdir"], trained_export.directory)
+
+
+def test_model_card_names_a_base_model_of_the_hub(finished, checkpoint, tmp_path, monkeypatch):
+    snapshot = shutil.copytree(checkpoint, tmp_path / "models--org--base/snapshots/0abc")
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: snapshot)
+    run = coconut_jax.load(finished["workdir"])
+    settings = run.config.settings.update({"model": "org/base"})
+    run.config = dataclasses.replace(run.config, settings=settings)
+    monkeypatch.setattr("coconut_jax.tools.exchange.exporting.load", lambda workdir: run)
+    output = coconut_jax.export(finished["workdir"], tmp_path / "export")["output"]
+    assert huggingface_hub.ModelCard.load(Path(output, "README.md")).data.base_model == "org/base"
+    assert find_hub_name(output) == "org/base"
+
+
+@pytest.mark.release
+@pytest.mark.parametrize(
+    ("method", "architecture", "lora_rank"),
+    [
+        (
+            "coconut_learned_stop",
+            LLAMA | {"rope_factor": 4.0, "rope_context": 16, "tied_head": False},
+            0,
+        ),
+        ("coconut_pause_as_thought", LLAMA | {"family": "qwen2"}, 0),
+        ("icot_si", {}, 0),
+        ("sim_cot", LLAMA | {"family": "qwen3"}, 8),
+    ],
+)
+def test_other_methods_and_families_train_and_export(
+    dataset, tmp_path, method, architecture, lora_rank
+):
+    tokenizer = None
+    # For a Qwen model, transformers loads only a Qwen tokenizer.
+    if "qwen" in architecture.get("family", ""):
+        tokenizer = Tokenizer.from_backend(
+            transformers.Qwen2Tokenizer().train_new_from_iterator(TEXTS, 400)
+        )
+    model = save_checkpoint(
+        tmp_path / "model", create_small_backbone(tokenizer=tokenizer, **architecture)
+    )
+    flags = {"method": method, "lora_rank": lora_rank, "min_epoch_size": 100, "remat": True}
+    train_quickly(dataset, model, tmp_path / "run", **flags)
+    Export(tmp_path / "run", tmp_path / "export").assert_same_replies()
+
+
+@pytest.mark.release
+def test_tiny_run_is_exported_and_imported_again(dataset, tmp_path):
+    flags = {"preset": "tiny", "all_stages": True, "layers": 2, "width": 64, "min_epoch_size": 0}
+    coconut_jax.train(dataset, workdir=tmp_path / "run", epochs=1, max_new_tokens=6, **flags)
+    Export(tmp_path / "run", tmp_path / "export").assert_same_replies()
+    coconut_jax.import_run(tmp_path / "imported", tmp_path / "export")
+    original, imported = (coconut_jax.load(tmp_path / name).params for name in ("run", "imported"))
+    jax.tree.map(np.testing.assert_array_equal, imported, original)
