@@ -37,7 +37,10 @@ COMMAND = Command(
         "prompt_model": (str, "The model for the prompting methods."),
         "datasets": (str, "Data sets, separated by commas."),
         "seeds": (str, "Seeds, separated by commas, such as 0,1,2."),
-        "sweep": (str, "Settings and their values, such as 'layers=2,4;learning_rate=1e-4,3e-4'."),
+        "sweep": (
+            str,
+            "Settings and their values, such as 'width=64,96;layer_order=[0,1],[0,1,0]'.",
+        ),
         "thoughts_per_step": (str, "Counts to sweep, separated by commas."),
         "workdir": (str, "The directory for the runs and the table."),
     },

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
@@ -31,12 +32,14 @@ class OutputDirectory:
 
     Args:
         path: The path of the directory.
-        names: The names of all files that the command may write, relative to `path`.
+        names: The names of the files that this call of the command may write, relative to `path`.
         flag: The name of the flag that sets `path`, for error messages.
+        pattern: A regular expression of the names that the command writes under any flags. It
+            separates its earlier output from that of another command in the same directory.
     """
 
-    def __init__(self, path: epath.Path, names: Collection[str], flag: str) -> None:
-        self.path, self._names, self._flag = path, names, flag
+    def __init__(self, path: epath.Path, names: Collection[str], flag: str, pattern: str) -> None:
+        self.path, self._names, self._flag, self._pattern = path, names, flag, pattern
 
     def require_replaceable(self, unlisted: Collection[str] = ()) -> None:
         """Raises `CoconutError` if `write` would fail or would overwrite a file of the user.
@@ -47,7 +50,7 @@ class OutputDirectory:
         if self.path.exists() and not self.path.is_dir():
             raise CoconutError(f"--{self._flag} should be a directory, but {self.path} is a file.")
         manifest, has_manifest = self._read_manifest(), (self.path / MANIFEST_NAME).exists()
-        for name, digest in self._hash_existing_files().items():
+        for name, digest in self._hash_existing_files(self._names).items():
             if name in unlisted and not has_manifest:
                 manifest[name] = [digest]
             if digest not in manifest.get(name, ()):
@@ -64,23 +67,32 @@ class OutputDirectory:
             ) from error
 
     def write(self, files: Mapping[str, str | bytes]) -> None:
-        """Writes `files`, a map from name to content, and deletes any other earlier output."""
+        """Writes `files`, a map from name to content, and deletes any other earlier output.
+
+        An earlier output that the user has changed is kept.
+        """
         self.require_replaceable()
-        existing_digests, manifest = self._hash_existing_files(), self._read_manifest()
+        manifest = self._read_manifest()
+        digests = self._hash_existing_files(
+            [name for name in manifest if re.fullmatch(self._pattern, name)]
+        )
+        stale_names = [name for name in digests.keys() - files if digests[name] in manifest[name]]
         contents = {name: storage.encode_content(content) for name, content in files.items()}
         # The manifest is written first, with both the old and the new digests. If the process is
         # killed in between, every file still matches the manifest.
         for name, content in contents.items():
-            manifest[name] = [_compute_digest(content), existing_digests.get(name, "")]
+            manifest[name] = [_compute_digest(content), digests.get(name, "")]
         storage.write_json(self.path / MANIFEST_NAME, manifest)
         for name, content in contents.items():
             storage.write_atomically(self.path / name, content)
-        for name in existing_digests.keys() - contents.keys():
+        for name in stale_names:
             (self.path / name).unlink()
+            del manifest[name]  # A later file of that name is the user's, even with that content.
+        storage.write_json(self.path / MANIFEST_NAME, manifest)
 
-    def _hash_existing_files(self) -> dict[str, str]:
-        """Returns the digest of each output file that exists, by name."""
-        paths = {name: self.path / name for name in self._names}
+    def _hash_existing_files(self, names: Collection[str]) -> dict[str, str]:
+        """Returns the digest of each of the files `names` that exists."""
+        paths = {name: self.path / name for name in names}
         return {
             name: _compute_digest(path.read_bytes())
             for name, path in paths.items()

@@ -30,6 +30,7 @@ METADATA_BY_FORMAT: dict[str, dict[str, None]] = {
     "pdf": {"CreationDate": None},
     "svg": {"Date": None},
 }
+FIGURE_NAME_PATTERN = rf"\w+\.({'|'.join(METADATA_BY_FORMAT)})"
 
 
 def get_series_style(index: int) -> dict[str, Any]:

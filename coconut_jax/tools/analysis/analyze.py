@@ -1,15 +1,17 @@
 """Runs every analysis that applies to the runs, and writes the report."""
 
 import contextlib
+import functools
 import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
+import numpy as np
 from etils import epath
 
 from coconut_jax.data.example import compute_fingerprint, require_split
-from coconut_jax.data.memory import AnyDataset, to_dataset
+from coconut_jax.data.memory import AnyDataset, Dataset, to_dataset
 from coconut_jax.data.options import DataOptions
 from coconut_jax.data.shortcuts import ShortcutAudit, find_shortcuts
 from coconut_jax.data.sources import is_generated
@@ -18,8 +20,9 @@ from coconut_jax.inference.reasoner import Prediction
 from coconut_jax.run.directory import RunDirectory
 from coconut_jax.run.logging.metrics import read_metrics
 from coconut_jax.run.model import Model, load
-from coconut_jax.run.questions import Questions
+from coconut_jax.run.questions import Questions, read_training_hashes, select_questions
 from coconut_jax.run.results import ModelInfo, ScoreContext
+from coconut_jax.run.trained_on import TrainingHashes
 from coconut_jax.runtime import hosts, plotting, storage
 from coconut_jax.runtime.console import log_message
 from coconut_jax.runtime.errors import CoconutError
@@ -72,7 +75,6 @@ class Analysis(TypedDict):
 
     report: str
     figures: dict[str, str]  # The PNG paths. Other formats differ only in the file extension.
-    same_questions: bool
     runs: list[RunAnalysis]
 
 
@@ -93,7 +95,7 @@ def analyze(
         workdir: A run directory, or a list of them.
         output: The directory for the report. By default, analysis/ in the first run directory.
         dataset: Selects the questions, together with `split`, `eval_examples` and `options`, as
-            in `evaluate`.
+            in `evaluate` of the first run. A question that any run trained on is left out.
         figure_format: "pdf" or "svg" saves the figures in that format, in addition to PNG.
 
     Returns:
@@ -114,13 +116,13 @@ def analyze(
     output_directory = _prepare_output_directory(
         storage.resolve_path(output or default_output), formats
     )
+    questions = _select_shared_questions(
+        run_directories, data, split, DataOptions.from_flags(options)
+    ).take_first(eval_examples)
     runs = []
     for run, label in zip(run_directories, labels, strict=True):
         model = load(str(run.path))
         log_message(f"Analysing {run.path}.")
-        questions = model.select_questions(data, split, DataOptions.from_flags(options)).take_first(
-            eval_examples
-        )
         with model.use_mesh():
             runs.append(_analyze_run(model, questions, label))
     return _write_report(runs, output_directory, formats)
@@ -136,6 +138,17 @@ def _parse_workdirs(workdir: str | Path | Sequence[str | Path]) -> Sequence[str 
     return [check_type("workdir", path, str) for path in paths]
 
 
+def _select_shared_questions(
+    runs: Sequence[RunDirectory], dataset: Dataset | None, split: str, options: DataOptions
+) -> Questions:
+    """Returns the questions of `dataset` or of the first run that none of `runs` trained on."""
+    by_run = list(map(read_training_hashes, runs))
+    trained_on = TrainingHashes(
+        functools.reduce(np.union1d, (x.hashes for x in by_run)), all(x.complete for x in by_run)
+    )
+    return select_questions(runs[0], trained_on, dataset, split, options)
+
+
 def _choose_labels(runs: Sequence[RunDirectory]) -> list[str]:
     """Returns unique labels for `runs`: method names, else directory names, else numbered names."""
     methods, names = [r.read_config().settings.method for r in runs], [r.path.name for r in runs]
@@ -147,10 +160,11 @@ def _prepare_output_directory(path: epath.Path, formats: Sequence[str]) -> Outpu
     """Opens `path`, and checks that the report would overwrite only an earlier analysis's files."""
     figures = [f"figures/{name}.{extension}" for name in FIGURES for extension in formats]
     names = ["analysis.json", "report.html", *figures]
-    output_directory, previous_files = OutputDirectory(path, names, "output"), []
+    pattern = rf"analysis\.json|report\.html|figures/{plotting.FIGURE_NAME_PATTERN}"
+    output_directory, previous_files = OutputDirectory(path, names, "output", pattern), []
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         previous = json.loads((path / "analysis.json").read_bytes())
-        if "same_questions" in previous:
+        if "same_questions" in previous:  # Only older reports, which may lack a manifest, have it.
             previous_files = [*names[:2], *(f"figures/{name}.png" for name in previous["figures"])]
     hosts.run_on_leader(lambda: output_directory.require_replaceable(unlisted=previous_files))
     return output_directory
@@ -160,6 +174,12 @@ def _analyze_run(model: Model, questions: Questions, label: str) -> RunAnalysis:
     run = AnalyzedRun(model, questions.dataset, questions.examples)
     has_graphs = bool(run.question_graphs)
     intervention = ThoughtIntervention(run) if run.thought_count else None
+    search_analysis, search_evidence = None, None
+    if has_graphs and intervention:
+        search_evidence = evidence.compute_evidence(run)
+        search_analysis = search.analyze_search(
+            run, search_evidence["depths"], REPORT_EXAMPLE_COUNT
+        )
     analysis = RunAnalysis(
         label=label,
         dataset=questions.dataset,
@@ -179,12 +199,8 @@ def _analyze_run(model: Model, questions: Questions, label: str) -> RunAnalysis:
         causal=intervention.replace_each_thought() if intervention else None,
         counterfactuals=counterfactuals.score_pairs(run) if has_graphs else None,
         by_length=sweeps.sweep_proof_lengths(run),
-        search=(
-            search.analyze_search(run, REPORT_EXAMPLE_COUNT)
-            if has_graphs and intervention
-            else None
-        ),
-        evidence=evidence.compute_evidence(run) if has_graphs and intervention else None,
+        search=search_analysis,
+        evidence=search_evidence,
         hops=collect_branch_curves(read_metrics(model.directory.metrics)),
         attention=measure_fact_attention(run) if intervention else None,
         samples=run.baseline.predictions[:REPORT_EXAMPLE_COUNT],
@@ -203,7 +219,6 @@ def _write_report(
     result = Analysis(
         report=str(output_directory.path / "report.html"),
         figures={name: str(output_directory.path / f"figures/{name}.png") for name in figures},
-        same_questions=len({run["fingerprint"] for run in runs}) == 1,
         runs=runs,
     )
     images = {

@@ -8,6 +8,7 @@ from coconut_jax.data.tasks.question_graph import QuestionGraph, parse_question_
 from coconut_jax.inference.batches import Batching
 from coconut_jax.inference.reasoner import Evaluation, Reasoner
 from coconut_jax.inference.scoring import choose_scorer
+from coconut_jax.methods.settings import Settings
 from coconut_jax.model.weights import scratch
 from coconut_jax.model.weights.backbone import load_backbone
 from coconut_jax.run.initialization import (
@@ -30,11 +31,23 @@ class AnalyzedRun:
     dataset: str
     examples: list[Example]
 
+    @property
+    def supervised_settings(self) -> Settings:
+        """The settings that laid out the thoughts. Under GRPO, those of the continued run."""
+        settings = self.model.config.settings
+        return settings.policy.settings if settings.policy else settings
+
+    @property
+    def thoughts_per_step(self) -> int:
+        """The number of thoughts for each hop of a proof. It is 1 under `chain_thoughts`."""
+        settings = self.supervised_settings
+        return 1 if settings.chain_thoughts else max(settings.thoughts_per_step, 1)
+
     @functools.cached_property
     def max_thought_count(self) -> int:
         """The largest thought count that any analysis evaluates."""
         default_count = self.model.create_reasoner().layout.thoughts
-        extra_count = EXTRA_STEP_COUNT * self.model.config.settings.thoughts_per_step
+        extra_count = EXTRA_STEP_COUNT * self.thoughts_per_step
         return default_count + extra_count if default_count else 0
 
     @functools.cached_property

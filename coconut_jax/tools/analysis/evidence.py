@@ -61,6 +61,7 @@ class FrontierDrawing(TypedDict):
 
 
 class SearchEvidence(TypedDict):
+    depths: list[int]  # The depth at which each thought is tested.
     trained: list[ThoughtEvidence]
     untrained: list[ThoughtEvidence] | None
     untrained_label: str  # Names the weights that `untrained` was computed with.
@@ -71,11 +72,10 @@ def compute_evidence(run: AnalyzedRun) -> SearchEvidence:
     """Compares the node groups in each thought of `run`, with trained and untrained weights."""
     assert run.question_graphs
     scores, untrained = compute_concept_scores(run.reasoner, run), run.create_untrained_reasoner()
-    depths = choose_depths(
-        run.question_graphs, scores, max(run.model.config.settings.thoughts_per_step, 1)
-    )
+    depths = choose_depths(run.question_graphs, scores, run.thoughts_per_step)
     untrained_scores = compute_concept_scores(untrained, run) if untrained else None
     return SearchEvidence(
+        depths=depths,
         trained=compare_groups(run.question_graphs, scores, depths),
         untrained=(
             compare_groups(run.question_graphs, untrained_scores, depths)

@@ -78,21 +78,35 @@ def compute_frontier(question_graph: QuestionGraph, depth: int) -> list[str]:
     return sorted(nodes)
 
 
-def analyze_search(run: AnalyzedRun, tree_count: int) -> SearchAnalysis:
+def list_frontier_depths(
+    run: AnalyzedRun, thought_depths: Sequence[int], terse: bool
+) -> tuple[list[int], list[int]]:
+    """Returns the frontier's depth at each thought count, and the counts that end two hops.
+
+    `thought_depths` are those of the search evidence.
+    """
+    counts, step_size = range(run.thought_count + 1), run.thoughts_per_step
+    if run.supervised_settings.chain_thoughts:
+        # No step follows a thought in training, so only the evidence assigns depths to thoughts.
+        depths = [1, *thought_depths]
+        return depths, [n for n in counts[1:] if depths[n]][:2]
+    # A full-sentence step starts with the node that the thoughts have reached. A terse step names
+    # the next node, which is one level deeper.
+    depths = [n // step_size + (terse or n == 0) for n in counts]
+    return depths, list(counts[step_size::step_size][:2])
+
+
+def analyze_search(
+    run: AnalyzedRun, thought_depths: Sequence[int], tree_count: int
+) -> SearchAnalysis:
     """Returns statistics over all questions of `run`, and the trees of the first `tree_count`."""
     assert run.question_graphs
     question_graphs, examples, terse = run.question_graphs, run.examples, is_terse(run.examples)
-    settings = run.model.config.settings
-    thoughts_per_step = settings.chain_thoughts or max(settings.thoughts_per_step, 1)
-    counts = range(run.thought_count + 1)
     values = [
         compute_node_values(run.reasoner.with_thoughts(n), examples, question_graphs, terse)
-        for n in counts
+        for n in range(run.thought_count + 1)
     ]
-    # A full-sentence step starts with the node that the thoughts have reached. A terse step names
-    # the next node, which is one level deeper.
-    depths = [n // thoughts_per_step + (terse or n == 0) for n in counts]
-    early_counts = [n for n in (thoughts_per_step, 2 * thoughts_per_step) if n in counts]
+    depths, early_counts = list_frontier_depths(run, thought_depths, terse)
     frontiers = {
         n: [compute_frontier(question_graph, depths[n]) for question_graph in question_graphs]
         for n in early_counts

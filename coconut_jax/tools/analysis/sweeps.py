@@ -9,9 +9,12 @@ from coconut_jax.data.example import Example
 from coconut_jax.data.tasks.named import generate_with_step_count
 from coconut_jax.inference.intervals import Accuracy, compute_accuracy
 from coconut_jax.inference.reasoner import Evaluation, Reasoner
+from coconut_jax.methods.stage import Proofs
+from coconut_jax.run.config import Config
 from coconut_jax.tokens.layout import encode_examples
 from coconut_jax.tools.analysis.analyzed_run import AnalyzedRun
 from coconut_jax.tools.analysis.output_categories import OUTPUT_CATEGORIES, classify_output
+from coconut_jax.training.curriculum import Curriculum
 
 EXTRA_LENGTH_COUNT = 2  # The number of proof lengths to evaluate beyond the longest in training.
 EXAMPLES_PER_EXTRA_LENGTH = 200
@@ -48,12 +51,7 @@ def sweep_thought_counts(run: AnalyzedRun) -> list[ThoughtCountResult]:
                 kinds=fractions,
             )
         ]
-    curriculum, stage = run.model.config.curriculum, run.model.checkpoint.stage
-    status_by_count = {
-        count: "now" if s == stage else "earlier"
-        for s in range(curriculum.first_stage, stage + 1)
-        for count in curriculum.list_thought_counts(s)
-    }
+    status_by_count = classify_thought_counts(run.model.config, run.model.checkpoint.stage)
     results = []
     for count in range(run.max_thought_count + 1):
         evaluation = run.reasoner.with_thoughts(count).evaluate(run.examples)
@@ -67,6 +65,21 @@ def sweep_thought_counts(run: AnalyzedRun) -> list[ThoughtCountResult]:
             )
         )
     return results
+
+
+def classify_thought_counts(config: Config, stage: int) -> dict[int, str]:
+    """Returns "now" for each thought count of `stage`, and "earlier" for any other trained one."""
+    histories = [(config.curriculum, stage)]
+    if policy := config.settings.policy:
+        proofs = Proofs(policy.longest_proof, policy.longest_reasoning)
+        histories.append((Curriculum(policy.settings, proofs), policy.stage))
+    statuses = {
+        count: "earlier"
+        for curriculum, last_stage in histories
+        for index in range(curriculum.first_stage, last_stage + 1)
+        for count in curriculum.list_thought_counts(index)
+    }
+    return statuses | dict.fromkeys(config.curriculum.list_thought_counts(stage), "now")
 
 
 def _count_generated_tokens(run: AnalyzedRun, evaluation: Evaluation) -> float:
@@ -121,7 +134,7 @@ def sweep_proof_lengths(run: AnalyzedRun) -> list[ProofLengthResult]:
         examples = generate_with_step_count(
             run.dataset, toy_data, config.data_options, steps, EXAMPLES_PER_EXTRA_LENGTH
         )
-        extended_reasoner = reasoner.with_thoughts(steps * config.settings.thoughts_per_step)
+        extended_reasoner = reasoner.with_thoughts(steps * run.thoughts_per_step)
         if steps in results or not examples or not _fits_context(extended_reasoner, examples):
             continue
         results[steps] = make_result(steps, reasoner.evaluate(examples).outcomes, generated=True)

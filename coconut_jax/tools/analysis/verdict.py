@@ -147,9 +147,6 @@ def _describe_longer_proofs(run: RunMapping) -> list[str]:
 
 
 def list_warnings(run: RunMapping) -> list[str]:
-    def format_counts(trained: str) -> str:
-        return ", ".join(str(p["thoughts"]) for p in run["by_thoughts"] if p["trained"] == trained)
-
     conditions = {
         "This run is not complete. Its latest checkpoint is used.": not run["complete"],
         "This run was imported. Its curriculum is inferred from its thought count.": (
@@ -157,11 +154,6 @@ def list_warnings(run: RunMapping) -> list[str]:
         ),
         f"This is the {run['preset']} preset: its results are not those of GPT-2.": (
             run["preset"] in ("tiny", "small")
-        ),
-        f"It never trained with {format_counts('never')} thought(s).": format_counts("never"),
-        f"It trained with {format_counts('earlier')} thought(s) only in earlier stages, and may "
-        "have forgotten them. --stage_mixing keeps those counts in training.": (
-            format_counts("earlier")
         ),
         "The kinds of output, the frontier, the search tree, parallelism, height and "
         "counterfactual pairs need a ProsQA-style graph, which these questions lack.": (

@@ -14,7 +14,7 @@ from coconut_jax.data.readers.tables import escape_cell
 from coconut_jax.runtime import hosts
 from coconut_jax.runtime.errors import escape_control_characters
 from coconut_jax.runtime.outputs import OutputDirectory
-from coconut_jax.runtime.plotting import render_figure
+from coconut_jax.runtime.plotting import FIGURE_NAME_PATTERN, render_figure
 from coconut_jax.tools.comparison.plots import (
     plot_latency,
     plot_steps,
@@ -40,7 +40,8 @@ def open_output_directory(
         if name
         for extension in formats
     ]
-    directory = OutputDirectory(path, ["table.md", "table.csv", *plots], "workdir")
+    pattern = rf"table\.(md|csv)|{FIGURE_NAME_PATTERN}"
+    directory = OutputDirectory(path, ["table.md", "table.csv", *plots], "workdir", pattern)
     prefixes = {"table.csv": b"dataset,method,thoughts_per_step,", "table.md": b"Preset `"}
     is_earlier_table = all(
         (path / name).exists() and (path / name).read_bytes().startswith(prefix)

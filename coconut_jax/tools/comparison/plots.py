@@ -1,6 +1,6 @@
 """A comparison's plots."""
 
-import itertools
+import collections
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +12,6 @@ from matplotlib.ticker import MaxNLocator
 
 from coconut_jax.runtime.plotting import (
     BASELINE_LABEL,
-    PRIMARY_COLOR,
     escape_label,
     get_series_style,
 )
@@ -24,6 +23,22 @@ from coconut_jax.tools.comparison.rows import (
 )
 
 SHORTCUT_LABEL = "best shortcut"
+
+
+def _choose_style(
+    row: TableRow, rows: Sequence[TableRow], get_label: Callable[[TableRow], str]
+) -> dict[str, Any]:
+    """Returns the style of `row` in a figure of `rows` whose legend has the labels of `get_label`.
+
+    The color is the method's, in every figure. The line and the marker distinguish the labels.
+    """
+    labels = list(dict.fromkeys(map(get_label, rows)))
+    return get_series_style(labels.index(get_label(row))) | {"color": _choose_color(row, rows)}
+
+
+def _choose_color(row: TableRow, rows: Sequence[TableRow]) -> str:
+    methods = list(dict.fromkeys(other["method"] for other in rows))
+    return str(get_series_style(methods.index(row["method"]))["color"])
 
 
 def _compute_error_bars(rows: Sequence[TableRow]) -> tuple[np.ndarray, np.ndarray]:
@@ -40,30 +55,24 @@ def plot_table(rows: Sequence[TableRow], preset: str) -> Figure:
         len(groups), 3, squeeze=False, sharey="row", height_ratios=heights, width_ratios=(3, 1, 1)
     )
     for (title, group), (accuracy, tokens, time) in zip(groups, grid, strict=True):
-        positions = np.arange(len(group))
-        _plot_accuracy(accuracy, group)
+        positions, colors = np.arange(len(group)), [_choose_color(row, rows) for row in group]
+        _plot_accuracy(accuracy, group, colors)
         accuracy.set_title(escape_label(title), loc="left")
-        accuracy.set_yticks(
-            positions, [escape_label(row["method"] + describe_swept_values(row)) for row in group]
-        )
+        accuracy.set_yticks(positions, list(map(_get_row_label, group)))
         accuracy.set_ylim(len(group) - 0.5, -0.5)
-        tokens.barh(positions, [row["new_tokens"] for row in group], 0.6, color=PRIMARY_COLOR)
+        tokens.barh(positions, [row["new_tokens"] for row in group], 0.6, color=colors)
         tokens.set_xlabel("new tokens")
         time.barh(
-            positions,
-            [1000 * row["seconds_per_question"] for row in group],
-            0.6,
-            color=PRIMARY_COLOR,
+            positions, [1000 * row["seconds_per_question"] for row in group], 0.6, color=colors
         )
         time.set_xlabel("ms a question")
     return figure
 
 
-def _plot_accuracy(axes: Axes, rows: Sequence[TableRow]) -> None:
-    middle, spread = _compute_error_bars(rows)
-    axes.errorbar(
-        middle, range(len(rows)), xerr=spread, fmt="o", color=PRIMARY_COLOR, capsize=2, label="ours"
-    )
+def _plot_accuracy(axes: Axes, rows: Sequence[TableRow], colors: Sequence[str]) -> None:
+    for index, (row, color) in enumerate(zip(rows, colors, strict=True)):
+        middle, spread = _compute_error_bars([row])
+        axes.errorbar(middle, [index], xerr=spread, fmt="o", color=color, capsize=2)
     published = [(i, row["paper_accuracy"]) for i, row in enumerate(rows)]
     if paper := [(100 * accuracy, i) for i, accuracy in published if accuracy]:
         axes.plot(
@@ -91,26 +100,22 @@ def _plot_against_cost(
 ) -> Figure:
     """Plots accuracy against a cost of decoding. Its axis is linear up to 10, then logarithmic."""
     groups = group_by_dataset(rows)
-    labels = list(dict.fromkeys(row["method"] + describe_swept_values(row) for row in rows))
-    height = max(4, 0.6 + 0.22 * len(labels))
+    height = max(4, 0.6 + 0.22 * len(set(map(_get_row_label, rows))))
     figure = Figure(figsize=(4.5 + 4.5 * len(groups), height), layout="constrained")
-    legend = {}
     for (title, group), axes in zip(
         groups, figure.subplots(1, len(groups), squeeze=False)[0], strict=True
     ):
         for row in group:
-            label = row["method"] + describe_swept_values(row)
-            style = get_series_style(labels.index(label)) | {"linestyle": "", "capsize": 2}
-            legend[escape_label(label)] = axes.errorbar(
-                get_cost(row), *_compute_error_bars([row]), **style
-            )
+            style = _choose_style(row, rows, _get_row_label) | {"linestyle": "", "capsize": 2}
+            label = _get_row_label(row)
+            axes.errorbar(get_cost(row), *_compute_error_bars([row]), label=label, **style)
         if (max_cost := max(map(get_cost, group))) > 10:
             axes.set_xscale("symlog", linthresh=10)
         axes.set(xlabel=cost_label, xlim=(0, 1.2 * max_cost or 1), ylim=(-2, 102))
         axes.set_ylabel(f"accuracy (%), with\n{describe_spread(rows)}")
         axes.set_title(escape_label(title), fontsize=10)
         axes.grid(color="0.9")
-    figure.legend(list(legend.values()), list(legend), loc="outside right center", fontsize="small")
+    _add_legend(figure, loc="outside right center", fontsize="small")
     return figure
 
 
@@ -123,20 +128,17 @@ def plot_sweep(rows: Sequence[TableRow], preset: str, swept: str) -> Figure:
     figure = Figure(figsize=(4.5 + 4.5 * len(groups), 4), layout="constrained")
     grid = figure.subplots(1, len(groups), squeeze=False)[0]
     for (title, group), axes in zip(groups, grid, strict=True):
-        for index, (method, series_rows) in enumerate(itertools.groupby(group, _get_series_label)):
-            line = sorted(series_rows, key=lambda row: position_by_value.get(row["value"], 0))
+        series = collections.defaultdict(list)
+        for row in group:
+            series[_get_series_label(row)].append(row)
+        for label, line in series.items():
+            line.sort(key=lambda row: position_by_value.get(row["value"], 0))
+            style = _choose_style(line[0], rows, _get_series_label) | {"label": label}
             if line[0]["swept"]:
                 positions = [position_by_value[row["value"]] for row in line]
-                axes.errorbar(
-                    positions,
-                    *_compute_error_bars(line),
-                    capsize=2,
-                    label=method,
-                    **get_series_style(index),
-                )
+                axes.errorbar(positions, *_compute_error_bars(line), capsize=2, **style)
             else:
-                style = get_series_style(index) | {"marker": ""}
-                axes.axhline(100 * line[0]["accuracy"], label=method, **style)
+                axes.axhline(100 * line[0]["accuracy"], **style | {"marker": ""})
         axes.axhline(
             100 * group[0]["majority"], color="0.8", linewidth=3, zorder=0, label=BASELINE_LABEL
         )
@@ -148,7 +150,7 @@ def plot_sweep(rows: Sequence[TableRow], preset: str, swept: str) -> Figure:
         )
         axes.set(xlabel=swept.replace("_", " "), ylabel="accuracy (%)", ylim=(-2, 102))
         axes.set_title(f"{escape_label(title)}\npreset {preset}", fontsize=10)
-    figure.legend(*grid[0].get_legend_handles_labels(), loc="outside right upper")
+    _add_legend(figure, loc="outside right upper")
     return figure
 
 
@@ -156,7 +158,6 @@ def plot_steps(rows: Sequence[TableRow], preset: str) -> Figure:
     """Plots accuracy against proof length, with a panel for each value of the last sweep."""
     groups = group_by_dataset(rows)
     values = list(dict.fromkeys(row["value"] for row in rows if row["swept"])) or [None]
-    series = list(dict.fromkeys(map(_get_series_label, rows)))
     figure = Figure(figsize=(4 + 3.2 * len(values), 0.6 + 3.2 * len(groups)), layout="constrained")
     over_seeds = ", with the range over seeds" if len(rows[0]["seeds"]) > 1 else ""
     figure.suptitle(f"Preset {preset}{over_seeds}", fontsize=10)
@@ -165,7 +166,7 @@ def plot_steps(rows: Sequence[TableRow], preset: str) -> Figure:
         for value, axes in zip(values, panels, strict=True):
             shown = [row for row in group if not row["swept"] or row["value"] == value]
             for row in shown:
-                _plot_by_steps(axes, row, series.index(_get_series_label(row)))
+                _plot_by_steps(axes, row, _choose_style(row, rows, _get_series_label))
             if shortcut := group[0]["shortcut"]:
                 axes.axhline(
                     100 * shortcut, color="0.8", linewidth=3, zorder=0, label=SHORTCUT_LABEL
@@ -175,23 +176,30 @@ def plot_steps(rows: Sequence[TableRow], preset: str) -> Figure:
             axes.set(xlabel="steps in the proof", ylim=(-2, 102))
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         panels[0].set_ylabel("accuracy (%)")
-    legend: dict[str, Any] = {}
-    for axes in grid.flat:
-        handles, labels = axes.get_legend_handles_labels()
-        legend |= dict(zip(labels, handles, strict=True))
-    figure.legend(list(legend.values()), list(legend), loc="outside right center")
+    _add_legend(figure, loc="outside right center")
     return figure
 
 
-def _plot_by_steps(axes: Axes, row: TableRow, index: int) -> None:
+def _add_legend(figure: Figure, **options: Any) -> None:
+    """Adds one legend with the labels of all panels."""
+    legend: dict[str, Any] = {}
+    for axes in figure.axes:
+        handles, labels = axes.get_legend_handles_labels()
+        legend |= dict(zip(labels, handles, strict=True))
+    figure.legend(list(legend.values()), list(legend), **options)
+
+
+def _plot_by_steps(axes: Axes, row: TableRow, style: dict[str, Any]) -> None:
     steps, seeds = list(map(int, row["by_steps"])), row["by_steps"].values()
     low, middle, high = (
         100 * np.array(list(map(reduce, seeds))) for reduce in (min, statistics.mean, max)
     )
     spread = np.abs([middle - low, high - middle])
-    axes.errorbar(
-        steps, middle, spread, capsize=2, label=_get_series_label(row), **get_series_style(index)
-    )
+    axes.errorbar(steps, middle, spread, capsize=2, label=_get_series_label(row), **style)
+
+
+def _get_row_label(row: TableRow) -> str:
+    return escape_label(row["method"] + describe_swept_values(row))
 
 
 def _get_series_label(row: TableRow) -> str:

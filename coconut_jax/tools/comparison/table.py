@@ -1,11 +1,12 @@
 """`table`: trains the runs that a comparison lacks, and collects their results."""
 
+import dataclasses
 import hashlib
 import itertools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, TypedDict
 
 from etils import epath
 
@@ -13,24 +14,19 @@ from coconut_jax.data.memory import AnyDataset, Dataset, InMemory, to_dataset
 from coconut_jax.data.options import DataOptions
 from coconut_jax.data.sources import list_data_flags, require_dataset_exists
 from coconut_jax.data.tasks.named import NAMED_DATASETS, get_dataset_title
-from coconut_jax.methods.catalog import (
-    BUILT_IN_METHODS,
-    REINFORCEMENT_METHODS,
-    get_all_option_types,
-    list_method_names,
-)
+from coconut_jax.methods.catalog import BUILT_IN_METHODS, REINFORCEMENT_METHODS
 from coconut_jax.methods.settings import Settings
 from coconut_jax.run.directory import RunDirectory
 from coconut_jax.run.questions import read_training_hashes
 from coconut_jax.run.results import Results
 from coconut_jax.run.train import choose_default_preset, make_run_name, train
-from coconut_jax.run.trained_on import NO_HASHES
+from coconut_jax.run.trained_on import NO_HASHES, TrainingHashes
 from coconut_jax.runtime import devices, plotting, storage
 from coconut_jax.runtime.console import log_message
-from coconut_jax.runtime.errors import CoconutError, DivergenceError, look_up, summarize_error
-from coconut_jax.runtime.flags import check_type, parse_value
+from coconut_jax.runtime.errors import CoconutError, DivergenceError, summarize_error
 from coconut_jax.runtime.public import public_api
 from coconut_jax.tools.comparison import outputs, transfer
+from coconut_jax.tools.comparison.cells import Cell, list_cells, parse_list, parse_sweeps
 from coconut_jax.tools.comparison.rows import (
     FailedRow,
     TableRow,
@@ -39,23 +35,7 @@ from coconut_jax.tools.comparison.rows import (
 )
 from coconut_jax.tools.prompting.methods import PROMPTING_METHODS
 from coconut_jax.tools.prompting.prompt import DEFAULT_MODEL, make_directory_name, prompt
-from coconut_jax.training.presets import get_preset, select_used_flags
-
-UNSWEEPABLE_SETTINGS = ("method", "preset", "seed")
-POLICY_METHOD = "coconut"  # Without `init_from`, grpo continues the table's run of this method.
-
-Sweeps = dict[str, list[Any]]  # Each setting's values.
-
-
-class Cell(NamedTuple):
-    """The flags and the swept values that the runs of one row use."""
-
-    flags: dict[str, Any]
-    swept_values: dict[str, Any]
-
-    @property
-    def all_flags(self) -> dict[str, Any]:
-        return self.flags | self.swept_values
+from coconut_jax.training.presets import get_preset
 
 
 class Comparison(TypedDict):
@@ -87,7 +67,8 @@ def table(
     Args:
         datasets: Names or paths. For examples in memory, a dictionary from a name to each.
         sweep: Settings or options and their values, as "layers=2,4;learning_rate=1e-4,3e-4" or as a
-            dictionary. Every combination is trained.
+            dictionary. Every combination is trained. In a string, a value with commas is enclosed
+            in brackets or quotes, as in "layer_order=[0,1],[0,1,0,1]".
         thoughts_per_step: Shorthand for a sweep of that setting.
         workdir: The directory for the runs, the table and its plots.
         figure_format: "pdf" or "svg" for the plots, besides PNG.
@@ -98,8 +79,8 @@ def table(
         result = coconut_jax.table(methods=["cot", "coconut"], sweep={"batch_size": [16, 32]})
         print([(row["method"], row["value"], row["accuracy"]) for row in result["rows"]])
     """
-    methods, seeds = _parse_list("methods", methods, str), _parse_list("seeds", seeds, int)
-    sweeps = _parse_sweeps(sweep, thoughts_per_step, flags, methods)
+    methods, seeds = parse_list("methods", methods, str), parse_list("seeds", seeds, int)
+    sweeps = parse_sweeps(sweep, thoughts_per_step, flags, methods)
     formats = plotting.list_formats(figure_format)
     with devices.use_mesh():
         preset = preset or choose_default_preset()
@@ -110,14 +91,10 @@ def table(
     # Every value is validated before the first run, which may take hours.
     for seed in seeds:
         Settings(seed=seed)
-    cells = {
-        (str(dataset), method): _list_cells(str(dataset), method, preset, flags, sweeps)
-        for dataset, method in itertools.product(sources, methods)
+    cells = {str(x): list_cells(str(x), methods, preset, flags, sweeps) for x in sources}
+    used_names = {
+        name for cell in itertools.chain(*cells.values()) for name in cell.flags | cell.swept_values
     }
-    for dataset_name, method in cells:
-        if method in REINFORCEMENT_METHODS and "init_from" not in {*flags, *sweeps}:
-            cells[dataset_name, method] = _list_continuation_cells(cells, dataset_name, method)
-    used_names = {name for group in cells.values() for cell in group for name in cell.all_flags}
     for name in (*flags, *sweeps):
         if name not in used_names:
             raise CoconutError(f"--{name} would have no effect on {', '.join(methods)}. Drop it.")
@@ -128,30 +105,21 @@ def table(
     transfer_rows: list[TableRow] = []
     failures: list[FailedRow] = []
     trained_on = dict.fromkeys(map(str, sources), NO_HASHES)
-    # GRPO follows the runs that it continues. Prompting comes last, so that it can leave out the
-    # questions that the runs trained on.
-    for dataset, method in itertools.product(
-        sources, sorted(methods, key=lambda x: (x in PROMPTING_METHODS, x in REINFORCEMENT_METHODS))
-    ):
-        run_flags = {
+    for dataset in sources:
+        data_flags = {
             name: x
             for name, x in data_options.explicit_flags.items()
             if name in list_data_flags(str(dataset))
         }
-        run_flags |= {"method": method, "preset": preset}
-        if method in PROMPTING_METHODS:
-            run_flags |= cells[str(dataset), method][0].flags
-            run_flags |= {
-                "model": prompt_model or DEFAULT_MODEL,
-                "exclude": trained_on[str(dataset)],
-            }
-            rows.append(_prompt_seeds(dataset, directory.path, seeds, run_flags))
-            continue
-        for cell_flags, swept_values in cells[str(dataset), method]:
+        runs = DatasetRuns(dataset, directory.path, seeds, data_flags | {"preset": preset})
+        for cell in cells[str(dataset)]:
+            method, swept_values = cell.method, cell.label_values
+            if method in PROMPTING_METHODS:
+                model = prompt_model or DEFAULT_MODEL
+                rows.append(runs.prompt_seeds(cell, model, trained_on[str(dataset)]))
+                continue
             try:
-                results = _train_seeds(
-                    dataset, directory.path, seeds, run_flags | cell_flags, swept_values
-                )
+                results = runs.train_seeds(cell)
             except DivergenceError as error:
                 log_message(reason := summarize_error(error))
                 title = get_dataset_title(str(dataset), get_preset(preset).toy_data, data_options)
@@ -183,79 +151,62 @@ def table(
     return Comparison(preset=preset, rows=rows, failures=failures, files=files)
 
 
-def _train_seeds(
-    dataset: Dataset,
-    directory: epath.Path,
-    seeds: Sequence[int],
-    flags: dict[str, Any],
-    swept_values: dict[str, Any],
-) -> list[Results]:
-    results, suffix = [], "".join(itertools.starmap(_format_name_suffix, swept_values.items()))
-    for seed in seeds:
-        name = make_run_name(dataset, Settings(flags["method"], flags["preset"], seed)) + suffix
+@dataclasses.dataclass
+class DatasetRuns:
+    """Trains or prompts the cells of one data set, in subdirectories of `directory`.
+
+    Attributes:
+        flags: The preset and the data flags, which all cells share.
+        results: Those of each run so far, by its name.
+    """
+
+    dataset: Dataset
+    directory: epath.Path
+    seeds: Sequence[int]
+    flags: dict[str, Any]
+    results: dict[str, Results] = dataclasses.field(default_factory=dict)
+
+    def train_seeds(self, cell: Cell) -> list[Results]:
+        """Returns each seed's results. The source of `cell` must have been trained before."""
+        if cell.source and self._make_name(cell.source, self.seeds[-1]) not in self.results:
+            raise DivergenceError(f"The {cell.source.method} run that it continues diverged.")
+        return [self._train_seed(cell, seed) for seed in self.seeds]
+
+    def prompt_seeds(self, cell: Cell, model: str, exclude: TrainingHashes) -> TableRow:
+        flags = self.flags | cell.flags | {"method": cell.method, "model": model}
+        results = []
+        for seed in self.seeds:
+            name = make_directory_name(str(self.dataset), cell.method, model, seed)
+            log_message(f"\nPrompting: {name}")
+            flags |= {"seed": seed, "workdir": self.directory / name}
+            results.append(prompt(self.dataset, split="test", exclude=exclude, **flags))
+        return summarize_prompting(str(self.dataset), flags["preset"], self.seeds, results)
+
+    def _train_seed(self, cell: Cell, seed: int) -> Results:
+        name, flags = self._make_name(cell, seed), self.flags | cell.flags | cell.swept_values
+        if cell.source:
+            source = self.results[self._make_name(cell.source, seed)]
+            flags["init_from"] = source["workdir"]
+            # A source that was resumed or extended is another model, and so gets another run.
+            name += f"-from-{source['method']}-step{source['checkpoint']['step']}"
+            name += _format_name_suffixes(cell.source.swept_values)
+        if cell.method in REINFORCEMENT_METHODS and not flags.get("max_new_tokens"):
+            # The rows before and after reinforcement learning must have one decoding limit.
+            flags["max_new_tokens"] = RunDirectory(flags["init_from"]).read_config().decode_limit
+            name += _format_name_suffix("max_new_tokens", flags["max_new_tokens"])
         log_message(f"\nTraining: {name}")
-        run_flags = flags | swept_values
-        if flags["method"] in REINFORCEMENT_METHODS:
-            policy_name = make_run_name(dataset, Settings(POLICY_METHOD, flags["preset"], seed))
-            run_flags = {"init_from": str(directory / policy_name)} | run_flags
-        results.append(train(dataset, workdir=directory / name, seed=seed, **run_flags))
-    return results
-
-
-def _prompt_seeds(
-    dataset: Dataset, directory: epath.Path, seeds: Sequence[int], flags: dict[str, Any]
-) -> TableRow:
-    results = []
-    for seed in seeds:
-        name = make_directory_name(str(dataset), flags["method"], flags["model"], seed)
-        log_message(f"\nPrompting: {name}")
-        results.append(prompt(dataset, split="test", seed=seed, workdir=directory / name, **flags))
-    return summarize_prompting(str(dataset), flags["preset"], seeds, results)
-
-
-def _parse_list(flag: str, argument: str | int | Iterable[Any], annotation: Any) -> list[Any]:
-    if isinstance(argument, str | int):
-        values = [
-            parse_value(flag, item.strip(), annotation)
-            for item in str(argument).split(",")
-            if item.strip()
-        ]
-    else:
-        values = [check_type(flag, item, annotation) for item in argument]
-    if not values:
-        raise CoconutError(f"--{flag} is empty.")
-    return list(dict.fromkeys(values))
-
-
-def _parse_sweeps(
-    argument: Any, thoughts_per_step: Any, flags: Mapping[str, Any], methods: Sequence[str]
-) -> Sweeps:
-    """Returns the values of each swept setting or option. `argument` is that of `sweep`."""
-    annotations = Settings.get_types() | get_all_option_types(methods)
-    sweepable = {name: x for name, x in annotations.items() if name not in UNSWEEPABLE_SETTINGS}
-    if isinstance(argument, str):
-        parts = (part.partition("=") for part in argument.split(";"))
-        requested = [(setting.strip().removeprefix("--"), values) for setting, _, values in parts]
-    else:
-        requested = list((argument or {}).items())
-    if thoughts_per_step not in ((), [], ""):
-        requested.append(("thoughts_per_step", thoughts_per_step))
-    sweeps = {}
-    for setting, values in requested:
-        if setting in sweeps or setting in flags:
-            raise CoconutError(f"The table sweeps {setting}, which no other flag may set.")
-        annotation = look_up("setting to sweep", setting, sweepable)
-        sweeps[setting] = _parse_list(
-            setting, values if isinstance(values, Iterable) else [values], annotation
+        self.results[name] = train(
+            self.dataset, workdir=self.directory / name, method=cell.method, seed=seed, **flags
         )
-    return sweeps
+        return self.results[name]
+
+    def _make_name(self, cell: Cell, seed: int) -> str:
+        settings = Settings(cell.method, self.flags["preset"], seed)
+        return make_run_name(self.dataset, settings) + _format_name_suffixes(cell.swept_values)
 
 
-def _list_combinations(sweeps: Sweeps) -> list[dict[str, Any]]:
-    """Returns every combination of the swept values."""
-    return [
-        dict(zip(sweeps, values, strict=True)) for values in itertools.product(*sweeps.values())
-    ]
+def _format_name_suffixes(swept_values: Mapping[str, Any]) -> str:
+    return "".join(itertools.starmap(_format_name_suffix, swept_values.items()))
 
 
 def _format_name_suffix(setting: str, value: Any) -> str:
@@ -272,7 +223,7 @@ def _parse_datasets(argument: Any, data_options: DataOptions) -> list[Dataset]:
     if isinstance(argument, Mapping):
         datasets = [to_dataset(data, str(name)) for name, data in argument.items()]
     else:
-        datasets = _parse_list("datasets", argument, str)
+        datasets = parse_list("datasets", argument, str)
     for dataset in datasets:
         if not isinstance(dataset, InMemory):
             require_dataset_exists(dataset)
@@ -285,45 +236,3 @@ def _parse_datasets(argument: Any, data_options: DataOptions) -> list[Dataset]:
     if not datasets or len(run_names) < len(datasets):
         raise CoconutError("Each of --datasets needs a name of its own, for its run directories.")
     return datasets
-
-
-def _list_cells(
-    dataset: str, method: str, preset: str, flags: dict[str, Any], sweeps: Sweeps
-) -> list[Cell]:
-    """Returns a cell for each combination of the swept values that `method` uses on `dataset`."""
-    if singular := {"method", "seed"} & flags.keys():
-        raise CoconutError(f"A table takes --{min(singular)}s, not --{min(singular)}.")
-    if method in PROMPTING_METHODS:
-        if method in list_method_names():
-            raise CoconutError(
-                f"{method} is also a prompting method. Register yours by another name."
-            )
-        names = {"eval_examples", *(["samples"] if method == "self_consistency" else [])}
-        return [Cell({name: flags[name] for name in flags.keys() & names}, {})]
-    cells = []
-    for swept_values in _list_combinations(sweeps):
-        used = select_used_flags(preset, dataset, flags | swept_values | {"method": method})
-        cell = Cell(
-            {name: value for name, value in flags.items() if name in used and name != "samples"},
-            {name: value for name, value in swept_values.items() if name in used},
-        )
-        if cell not in cells:
-            cells.append(cell)
-    return cells
-
-
-def _list_continuation_cells(
-    cells: Mapping[tuple[str, str], list[Cell]], dataset: str, method: str
-) -> list[Cell]:
-    """Returns the cells of `method` without the settings that are for the run that it continues."""
-    policy_cells = cells.get((dataset, POLICY_METHOD))
-    if not policy_cells or policy_cells[0].swept_values:
-        raise CoconutError(
-            f"{method} needs one run to continue: list {POLICY_METHOD} in --methods and sweep none "
-            "of its settings, or pass --init_from."
-        )
-    dropped_names = set(Settings.get_names()) - {"eval_examples", "dtype"}
-    return [
-        cell._replace(flags={name: cell.flags[name] for name in cell.flags.keys() - dropped_names})
-        for cell in cells[dataset, method]
-    ]

@@ -95,7 +95,7 @@ def test_runs_with_graphs_get_every_analysis_that_applies(graph_analysis):
     assert len(graph_analysis["figures"]) == 12
     trained = [point["trained"] for point in coconut["by_thoughts"]]
     assert trained == ["earlier", "never", "now", "never", "never", "never", "never"]
-    assert "It never trained with 1, 3, 4, 5, 6 thought(s)." in coconut["warnings"]
+    assert not [warning for warning in coconut["warnings"] if "never trained" in warning]
     assert [sum(point["kinds"].values()) for point in coconut["by_thoughts"]] == pytest.approx(
         [1] * 7
     )

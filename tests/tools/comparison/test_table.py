@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 from helpers import QUICK, RECORDS, create_small_backbone, get_authors_file, save_checkpoint
+from matplotlib.colors import to_hex
 
 import coconut_jax
 from coconut_jax import CoconutError
@@ -13,8 +14,9 @@ from coconut_jax.data.options import DataOptions
 from coconut_jax.methods import coconut_stages, register
 from coconut_jax.run.directory import RunDirectory
 from coconut_jax.runtime.errors import DivergenceError
-from coconut_jax.runtime.outputs import MANIFEST_NAME
-from coconut_jax.tools.comparison import outputs
+from coconut_jax.runtime.outputs import MANIFEST_NAME, OutputDirectory
+from coconut_jax.tools.comparison import outputs, plots
+from coconut_jax.tools.comparison.cells import parse_sweeps
 from coconut_jax.tools.comparison.published import find_published_result
 from coconut_jax.tools.comparison.rows import summarize_runs
 from coconut_jax.training.presets import resolve_settings
@@ -83,14 +85,14 @@ def test_table_summarizes_its_runs_and_skips_finished_ones(make_table, capsys):
     for row in result["rows"]:
         assert row["seconds_per_question"] > 0
         assert row["paper_accuracy"] is None
-    markdown_file, csv_file, *plots = map(Path, result["files"])
+    markdown_file, csv_file, *images = map(Path, result["files"])
     assert r"**=my\|\$data\$**" in markdown_file.read_text()
     assert "| `coconut_no_curriculum`, c = 2 |" in markdown_file.read_text()
     csv_rows = list(csv.DictReader(csv_file.read_text().splitlines()))
     assert [float(row["accuracy"]) for row in csv_rows] == [
         row["accuracy"] for row in result["rows"]
     ]
-    assert [plot.read_bytes()[1:4] for plot in plots] == [b"PNG"] * 5
+    assert [plot.read_bytes()[1:4] for plot in images] == [b"PNG"] * 5
     capsys.readouterr()
     assert make_table() == result
     assert capsys.readouterr().err.count("already finished") == 4
@@ -207,18 +209,142 @@ def test_registered_method_with_the_name_of_a_prompting_method_is_rejected(
         coconut_jax.table(methods="direct", workdir=tmp_path)
 
 
+def test_figures_of_an_earlier_table_are_deleted_unless_the_user_changed_them(tmp_path):
+    def write_files(swept, formats, *names):
+        directory = outputs.open_output_directory(tmp_path, swept, formats)
+        directory.write(dict.fromkeys(names, "generated"))
+
+    OutputDirectory(tmp_path, ["report.html"], "output", "report.html").write({"report.html": ""})
+    write_files("width", ["png", "pdf"], "table.png", "table.pdf", "steps.pdf", "width.png")
+    for name in ("steps.pdf", "table.svg"):
+        (tmp_path / name).write_text("mine")
+    write_files(None, ["png"], "table.png")
+    assert not (tmp_path / "table.pdf").exists()
+    (tmp_path / "table.pdf").write_text("generated")  # The user restores a copy.
+    write_files(None, ["png"], "table.png")
+    names = {path.name for path in tmp_path.iterdir()} - {MANIFEST_NAME}
+    assert names == {"table.png", "table.pdf", "steps.pdf", "table.svg", "report.html"}
+
+
+def test_method_has_one_color_in_all_figures(rows):
+    def create_row(dataset, method, width, layers):
+        swept_values = {"swept": "layers", "value": layers, "also": {"width": width}}
+        return rows[0] | {"dataset": dataset, "method": method} | swept_values
+
+    # The first method has no row on the first data set, as after a divergence.
+    cells = [("a", "two"), ("b", "one"), ("b", "two")]
+    table = [create_row(*cell, width, n) for cell in cells for width in (64, 96) for n in (2, 3)]
+    colors = set()
+    for figure in (
+        plots.plot_tokens(table),
+        plots.plot_latency(table),
+        plots.plot_steps(table, "tiny"),
+        plots.plot_sweep(table, "tiny", "layers"),
+    ):
+        for axes in figure.axes:
+            for container in axes.containers:
+                colors.add((container.get_label()[:3], to_hex(container[0].get_color())))
+    for axes in plots.plot_table(table, "tiny").axes[::3]:
+        for label, container in zip(axes.get_yticklabels(), axes.containers, strict=True):
+            colors.add((label.get_text()[:3], to_hex(container[0].get_color())))
+    assert sorted(method for method, _ in colors) == ["one", "two"]
+    assert len({color for _, color in colors}) == 2
+
+
+@pytest.mark.parametrize(
+    ("sweep", "expected"),
+    [
+        ("layer_order=[0,1,0,1], [0,1],none", ["0,1,0,1", "0,1", None]),
+        ("""width=64;layer_order="0,1",'1,0'""", ["0,1", "1,0"]),
+        ({"layer_order": ["0,1", "1,0"]}, ["0,1", "1,0"]),
+        ("init_from=runs/a[1],[runs/b,c],", ["runs/a[1]", "runs/b,c"]),
+    ],
+)
+def test_swept_values_may_contain_commas(sweep, expected):
+    assert list(parse_sweeps(sweep, (), {}, []).values())[-1] == expected
+
+
+def test_layer_orders_without_brackets_are_refused(tmp_path):
+    with pytest.raises(CoconutError, match=r"layer_order=\[0,1\]"):
+        coconut_jax.table(sweep="layer_order=0,1,0,1", workdir=tmp_path)
+
+
 def test_grpo_in_a_table_needs_a_run_to_continue(dataset, tmp_path):
-    with pytest.raises(CoconutError, match="list coconut in --methods"):
-        coconut_jax.table(methods="cot,grpo", datasets=[dataset], workdir=tmp_path)
+    with pytest.raises(CoconutError, match="grpo needs a run to continue"):
+        coconut_jax.table(methods="grpo,direct", datasets=[dataset], workdir=tmp_path)
+
+
+@pytest.fixture
+def record_table(finished, dataset, tmp_path, monkeypatch):
+    """A function that runs `table` with a stub of `train`, and also returns the stub's calls."""
+
+    def run_table(step=1, **flags):
+        calls = []
+
+        def train_stub(dataset, workdir, **run_flags):
+            if run_flags.get("learning_rate", 0) > 1:
+                raise DivergenceError("The loss is not finite at update 2.")
+            calls.append(run_flags | {"workdir": str(workdir)})
+            if not workdir.exists():
+                workdir.symlink_to(finished["workdir"])
+            checkpoint = {"step": step, "stage": 0}
+            return finished | calls[-1] | {"checkpoint": checkpoint}
+
+        monkeypatch.setattr("coconut_jax.tools.comparison.table.train", train_stub)
+        monkeypatch.setattr(outputs, "write_comparison", lambda *arguments: [])
+        return coconut_jax.table(datasets=[dataset], workdir=tmp_path, **flags), calls
+
+    return run_table
+
+
+def test_grpo_continues_each_swept_run_with_its_decoding_limit(record_table, finished):
+    result, calls = record_table(
+        methods="grpo,cot,coconut", thoughts_per_step="1,2", sweep="group_size=4,8"
+    )
+    _, first, second, *continued = calls
+    assert [(call["init_from"], call["group_size"]) for call in continued] == [
+        (source["workdir"], size) for size in (4, 8) for source in (first, second)
+    ]
+    assert len({call["workdir"] for call in calls}) == 7
+    limit = RunDirectory(finished["workdir"]).read_config().decode_limit
+    assert {(x["max_new_tokens"], "thoughts_per_step" in x) for x in continued} == {(limit, False)}
+    assert [(row["value"], row["also"]) for row in result["rows"][:2]] == [
+        (count, {"group_size": 4}) for count in (1, 2)
+    ]
+    _, (call,) = record_table(methods="grpo", init_from=finished["workdir"])
+    assert call["max_new_tokens"] == limit
+
+
+def test_grpo_continues_every_method_of_a_table_without_coconut(record_table, gaussian):
+    result, calls = record_table(methods="gaussian,cot,grpo")
+    assert [call["init_from"] for call in calls[2:]] == [call["workdir"] for call in calls[:2]]
+    assert [row["also"] for row in result["rows"][2:]] == [
+        {"init_from": method} for method in ("gaussian", "cot")
+    ]
+
+
+def test_grpo_starts_again_if_its_source_has_trained_further(record_table):
+    workdirs = [record_table(step, methods="coconut,grpo")[1][1]["workdir"] for step in (2, 2, 9)]
+    assert workdirs[0] == workdirs[1] != workdirs[2]
+
+
+def test_grpo_after_a_diverged_run_is_a_failed_row(record_table):
+    result, _ = record_table(methods="coconut,grpo", sweep="learning_rate=1000,0.01")
+    assert [row["value"] for row in result["rows"]] == [0.01, 0.01]
+    assert [(row["method"], row["settings"]) for row in result["failures"]] == [
+        (method, {"learning_rate": 1000}) for method in ("coconut", "grpo")
+    ]
 
 
 @pytest.mark.release
-def test_grpo_in_a_table_continues_the_coconut_run(dataset, checkpoint, tmp_path):
-    flags = QUICK | {"model": str(checkpoint), "group_size": 4}
+def test_grpo_in_a_table_continues_a_registered_method(dataset, checkpoint, tmp_path, gaussian):
+    flags = QUICK | {"model": str(checkpoint), "group_size": 4, "max_new_tokens": 20}
     result = coconut_jax.table(
-        methods="grpo,coconut", datasets=[dataset], workdir=tmp_path, **flags
+        methods="grpo,gaussian", datasets=[dataset], thoughts_per_step=1, workdir=tmp_path, **flags
     )
     assert [(row["method"], row["thoughts"]) for row in result["rows"]] == [
         ("grpo", 2),
-        ("coconut", 2),
+        ("gaussian", 2),
     ]
+    limits = [RunDirectory(path).read_config().decode_limit for path in tmp_path.glob("*-seed0*")]
+    assert limits == [20, 20]
