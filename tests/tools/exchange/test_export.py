@@ -17,6 +17,7 @@ from helpers import (
     EXAMPLES,
     LLAMA,
     TEXTS,
+    ReferenceModel,
     create_small_backbone,
     read_code_blocks,
     save_checkpoint,
@@ -77,10 +78,16 @@ class Export:
         return replies
 
 
+def create_random_backbone(**overrides):
+    """Returns a backbone that rarely generates byte tokens, since invalid ones all decode alike."""
+    backbone = create_small_backbone(**overrides)
+    backbone.params["wte"]["embedding"][:256] /= 10
+    return backbone
+
+
 def export_random_model(directory, backbone, **overrides):
     """Returns the export of an untrained run, whose replies depend on every input."""
     tokenizer = backbone.tokenizer
-    backbone.params["wte"]["embedding"][:256] /= 10  # Invalid bytes would all decode alike.
     thinking = {"before": [tokenizer.start], "thoughts": 3, "pause": None, "stop": None}
     thinking |= {"after": [tokenizer.end], "ends": 1, "max_new_tokens": 8} | overrides
     save_backbone(directory / "source", backbone, coconut=thinking)
@@ -95,7 +102,7 @@ def trained_export(finished, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def convolution_export(tmp_path_factory):
-    backbone = create_small_backbone(convolution_width=4, **LLAMA)
+    backbone = create_random_backbone(convolution_width=4, **LLAMA)
     return export_random_model(tmp_path_factory.mktemp("convolutions"), backbone)
 
 
@@ -113,9 +120,11 @@ def test_model_with_convolutions_gives_the_replies_of_the_run(convolution_export
 
 
 def test_rows_halt_separately_and_stop_at_the_end_of_the_context(tmp_path):
-    backbone = create_small_backbone(context=26, layers=1)
-    weight = np.random.default_rng(1).normal(size=16).astype(np.float32).tolist()
-    stop = {"weight": weight, "bias": 0.0}
+    backbone = create_random_backbone(context=26, layers=1)
+    tokenizer, reference = backbone.tokenizer, ReferenceModel(backbone)
+    prompts = [[*ids, tokenizer.start] for ids in tokenizer.encode([f"{x}\n" for x in QUESTIONS])]
+    features = [reference.hidden(reference.table[ids])[-1, 0] for ids in prompts]
+    stop = {"weight": np.eye(16)[0].tolist(), "bias": -float(np.float32(np.mean(features)))}
     export = export_random_model(tmp_path, backbone, stop=stop, max_new_tokens=12)
     replies = export.assert_same_replies()
     assert len({len(reply.thoughts) for reply in replies}) > 1
@@ -137,14 +146,14 @@ def test_chat_model_with_pauses_gets_its_bos_and_not_its_chat_template(tmp_path)
             tokenizer_object=encoder, eos_token="</s>", chat_template="User: {{ messages }}"
         )
     )
-    backbone = create_small_backbone(tokenizer=tokenizer, layers=1, **LLAMA)
+    backbone = create_random_backbone(tokenizer=tokenizer, layers=1, **LLAMA)
     export = export_random_model(tmp_path, backbone, before=[], after=[], pause=tokenizer.latent)
     export.assert_same_replies()
 
 
 @pytest.mark.release
 def test_reply_continues_after_the_eos_that_separates_the_answer(tmp_path):
-    backbone = create_small_backbone(layers=1)
+    backbone = create_random_backbone(layers=1)
     eos = backbone.tokenizer.eos
     backbone.params["ln_f"]["bias"] += 3 * backbone.params["wte"]["embedding"][eos]
     export = export_random_model(tmp_path, backbone, before=[eos], thoughts=0, after=[], ends=2)
