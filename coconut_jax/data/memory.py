@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from coconut_jax.data.example import SPLITS
 from coconut_jax.data.readers.directories import SPLIT_WORDS
-from coconut_jax.data.readers.formats import MAX_EXAMPLES
-from coconut_jax.data.readers.records import Records
+from coconut_jax.data.readers.nesting import Records
 from coconut_jax.runtime.errors import CoconutError
 
 IN_MEMORY_NAME = "in-memory"
@@ -30,10 +31,19 @@ class InMemory:
     def iterate_records(self, part: str) -> Records:
         """Yields (origin, record) for each row of `part`, which is "all" or a split name."""
         for number, row in enumerate(self.parts[part], 1):
-            if number > MAX_EXAMPLES:
-                raise CoconutError(f"{self.name} exceeds the limit of {MAX_EXAMPLES:,} examples.")
             location = self.name if part == "all" else f"{self.name}, {part}"
-            yield f"{location}, example {number}", dict(row) if isinstance(row, Mapping) else row
+            yield f"{location}, example {number}", _to_builtin(row)
+
+
+def _to_builtin(value: Any) -> Any:
+    """Converts mappings, tuples and NumPy arrays in `value` to the types of decoded JSON."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, Mapping):
+        return {str(name): _to_builtin(member) for name, member in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_to_builtin, value))
+    return _to_builtin(value.tolist()) if isinstance(value, np.ndarray | np.generic) else value
 
 
 Dataset = str | InMemory  # A string is a dataset name or a path.

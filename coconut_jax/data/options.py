@@ -8,7 +8,9 @@ from coconut_jax.runtime.errors import CoconutError, look_up
 from coconut_jax.runtime.flags import Flags, define_flag
 
 MAX_HOPS = 14  # Deeper ProsQA graphs would need more concept names than ProsQA has.
-FILE_FLAGS = ("question_column", "steps_column", "answer_column", "answers_are")
+ROLES = ("question", "steps", "answer")
+INDEX_BASES = ("from_0", "from_1", "text")  # The values of --answers_are.
+FILE_FLAGS = (*(f"{r}_{kind}" for kind in ("column", "template") for r in ROLES), "answers_are")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,8 +44,29 @@ class DataOptions(Flags):
     answers_are: str | None = define_flag(
         "Files with options: whether a numeric answer is an option's index or its text.",
         None,
-        choices=("from_0", "from_1", "text"),
+        choices=INDEX_BASES,
     )
+    question_template: str | None = define_flag(
+        "Files: a Jinja template, as in '{{ a }} {{ b }}'. It overrides --question_column.", None
+    )
+    steps_template: str | None = define_flag(
+        "Files: a Jinja template with one step on each line. It overrides --steps_column.", None
+    )
+    answer_template: str | None = define_flag(
+        "Files: a Jinja template of the answer. It overrides --answer_column.", None
+    )
+
+    def get_template(self, role: str) -> str | None:
+        """Returns --<role>_template, where `role` is one of `ROLES`."""
+        return getattr(self, f"{role}_template")
+
+    def get_column(self, role: str) -> str | None:
+        """Returns --<role>_column, or None if a template overrides it."""
+        return getattr(self, f"{role}_column") if self.get_template(role) is None else None
+
+    def has_flag(self, role: str) -> bool:
+        """Returns whether a template or a column flag selects the fields of `role`."""
+        return self.get_template(role) is not None or bool(self.get_column(role))
 
     @classmethod
     def split_flags(cls, flags: Mapping[str, Any]) -> tuple["DataOptions", dict[str, Any]]:

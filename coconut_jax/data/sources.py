@@ -13,9 +13,11 @@ from coconut_jax.data.example import SPLITS, Example, Splits, hash_questions, re
 from coconut_jax.data.memory import Dataset, InMemory
 from coconut_jax.data.options import FILE_FLAGS, DataOptions
 from coconut_jax.data.readers.directories import list_directory, sort_shards
-from coconut_jax.data.readers.files import read_file, require_steps_column
-from coconut_jax.data.readers.formats import MAX_EXAMPLES, READERS
-from coconut_jax.data.readers.records import ParsedRecords, merge_fields, parse_records
+from coconut_jax.data.readers.fields import Schema, merge_schemas, quote_paths
+from coconut_jax.data.readers.files import read_file
+from coconut_jax.data.readers.formats import READERS
+from coconut_jax.data.readers.records import MAX_EXAMPLES, ParsedRecords
+from coconut_jax.data.readers.refusals import read_records
 from coconut_jax.data.tasks import published
 from coconut_jax.data.tasks.named import (
     NAMED_DATASETS,
@@ -36,47 +38,25 @@ class FieldLog:
     """Logs which fields of one dataset are used in which role, and records them."""
 
     def __init__(self) -> None:
-        self._logged_fields: list[dict[str, list[str]]] = []
+        self._schemas: list[Schema] = []
 
     @property
     def fields(self) -> dict[str, list[str]]:
-        return merge_fields(self._logged_fields)
+        return merge_schemas(self._schemas)
 
     def log_and_get_examples(self, name: object, parsed: ParsedRecords) -> list[Example]:
-        """Logs the fields and the skipped rows of `parsed`, and returns its examples.
-
-        Raises `CoconutError` if there are no examples. `name` identifies the data in messages.
-        """
-        examples, fields, totals_rows = parsed
-        if not examples:
-            raise CoconutError(f"{name} is empty: it should hold at least one example.")
-        if fields not in self._logged_fields:
-            self._logged_fields.append(fields)
-            log_message(
-                f"{name}: {_describe_fields(fields, any(example.steps for example in examples))}"
-            )
+        """Logs the fields and the skipped rows of `parsed`, and returns its examples."""
+        examples, schemas, totals_rows = parsed
+        if not set(schemas) <= set(self._schemas):
+            self._schemas += schemas
+            unused = quote_paths(merge_schemas(schemas)["ignored"])
+            suffix = f" Kept for the predictions only: {unused}." if unused else ""
+            log_message(f"{name}: {parsed.describe_fields()}.{suffix}")
         if totals_rows:
             log_message(
                 f"Skipped {len(totals_rows)} row(s) of totals. The first is {totals_rows[0]}."
             )
         return examples
-
-
-def _describe_fields(fields: dict[str, list[str]], has_steps: bool) -> str:
-    quoted_names = {role: ", ".join(map(repr, names[:20])) for role, names in fields.items()}
-    steps = (
-        f"the steps from {quoted_names['steps'] or quoted_names['answer']}"
-        if has_steps
-        else "no steps"
-    )
-    description = (
-        f"the question is from {quoted_names['question']}, {steps}, "
-        f"the answer from {quoted_names['answer']}."
-    )
-    if not fields["ignored"]:
-        return description
-    hint = "" if has_steps else " If one of these holds the steps, pass --steps_column."
-    return f"{description} Kept for the predictions only: {quoted_names['ignored']}.{hint}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,8 +133,7 @@ def _create_unsplit_source(
 
 def _open_memory(dataset: InMemory, options: DataOptions, log: FieldLog) -> Source:
     def read_part(part: str) -> list[Example]:
-        parsed = parse_records(dataset.iterate_records(part), options)
-        require_steps_column(dataset, parsed, options)
+        parsed = read_records(dataset, dataset.iterate_records(part), options)
         return log.log_and_get_examples(dataset, parsed)
 
     if "all" in dataset.parts:

@@ -13,8 +13,8 @@ from coconut_jax.data.readers.files import read_examples
 CASES_DIRECTORY = Path(__file__).with_name("cases")
 EXPECTED = json.loads((CASES_DIRECTORY / "expected.json").read_text(encoding="utf-8"))
 EXPECTED_ERRORS = {
-    "ambiguous_option_index.jsonl": r"(?s)line 1: .*'teal'.* or 'ochre'.*--answers_are",
-    "ambiguous_two_answers.jsonl": r"(?s)both 'target' and 'output'.*--answer_column",
+    "ambiguous_option_index.jsonl": r"(?s)line 1: .*'B'.*--answers_are=from_0.*'A'.*from_1",
+    "ambiguous_two_answers.jsonl": r"(?s)'target', 'output' could be the answer.*--answer_column",
     "ellipsis_cell.csv": r"line 3: 'steps' is a list that was truncated with '\.\.\.'",
 }
 

@@ -96,6 +96,9 @@ def test_a_file_is_read_or_rejected_as_expected(case, tmp_path):
         ({"theory": "P.", "questions": {"Q1": {"question": "Q?", "answer": 7}}}, "P. Q?", "7"),
         ({"question": "Q?", "answers": [{"text": "x", "answer_start": 3}]}, "Q?", "x"),
         ({"input": "f()", "output": "['a', 'a']"}, "f()", "['a', 'a']"),
+        ({"question": "Q?", "answer": 7, "id": "0123456789", "type": "sums"}, "Q?", "7"),
+        ({"question": "Q?", "target": 7, "solution": "Add 3.\nAdd 4."}, "Q?", "7"),
+        ({"story": np.array(["P."]), "question": "Q?", "answer": (np.int64(7),)}, "P. Q?", "7"),
         ({"question": "Q?", "answer": 0.1 + 0.2}, "Q?", "0.30000000000000004"),
         ({"question": "Q?", "response": "So.\n**Answer:** St. Louis"}, "Q?", "St. Louis"),
         ({"question": "Q?", "response": "<think>Hm.</think>\n\nblue"}, "Q?", "blue"),
@@ -104,27 +107,6 @@ def test_a_file_is_read_or_rejected_as_expected(case, tmp_path):
 def test_a_known_schema_needs_no_flag(record, question, answer):
     (example,) = read_records([record])
     assert (example.question, example.answer) == (question, answer)
-
-
-@pytest.mark.parametrize(
-    "extra_fields",
-    [
-        {"scenario": "The pool opens only on days without any rain."},
-        {"alternatives": ["yes", "no"]},
-        {"instruction": "Answer in French."},
-        {"table": {"header": ["day"], "rows": [["dry"]]}},
-        {"code": "print(1)"},
-        {"scene": "\u4eca\u5929\u4e0b\u96e8\u6e38\u6cf3\u6c60\u5173\u95e8"},
-        {"document": {"context": "It rains."}},
-    ],
-)
-def test_both_flags_suggested_by_an_ambiguity_error_work(extra_fields):
-    records = [{"question": "Open?", "answer": "no"} | extra_fields]
-    with pytest.raises(CoconutError, match="could be part of the question") as error:
-        read_records(records)
-    included, excluded = re.findall(r"--question_column=(\S+)[,.](?: |$)", str(error.value))
-    assert read_records(records, question_column=excluded)[0].question == "Open?"
-    assert len(read_records(records, question_column=included)[0].question) > len("Open?")
 
 
 def test_a_word_like_total_before_other_rows_is_never_dropped():

@@ -33,11 +33,7 @@ def find_split_names(name: str) -> list[str]:
 
 
 def list_directory(directory: Path, extensions: Collection[str]) -> DirectoryListing:
-    """Lists, by split, the files in `directory` whose extension is in `extensions`.
-
-    Subdirectories are included if they are named after a split or, as on the Hugging Face Hub,
-    "data".
-    """
+    """Lists the files with `extensions` in `directory` and its split or "data" subdirectories."""
 
     def list_data_files(parent: Path) -> list[Path]:
         files = (path for path in sorted(parent.iterdir()) if path.suffix.lower() in extensions)
@@ -49,56 +45,35 @@ def list_directory(directory: Path, extensions: Collection[str]) -> DirectoryLis
         name = child.name.lower()
         if child.is_dir() and (name in SPLIT_WORDS or (name == "data" and not has_splits)):
             data_paths += list_data_files(child)
-    splits_by_path = {
-        path: find_split_names(str(path.relative_to(directory).with_suffix("")))
-        for path in data_paths
-    }
-    listing = DirectoryListing(
-        {split: [] for split in SPLITS}, [path for path in data_paths if not splits_by_path[path]]
-    )
-    # A split name that starts every file name, as in dev_train and dev_test, is part of the
-    # dataset's name.
-    first_splits = [splits[0] for splits in splits_by_path.values() if splits]
-    common_prefix = (
-        first_splits[0] if len(first_splits) > 1 and len(set(first_splits)) == 1 else None
-    )
-    for path, splits in splits_by_path.items():
-        file_splits = splits[1:] if len(splits) > 1 and splits[0] == common_prefix else splits
-        if len(file_splits) > 1:
-            raise CoconutError(
-                f"{path} could be the {' or the '.join(file_splits)} split. Rename it."
-            )
-        if file_splits:
-            listing.files[file_splits[0]].append(path)
+    listing = DirectoryListing({split: [] for split in SPLITS}, [])
+    names = {path: find_split_names(str(path.relative_to(directory))) for path in data_paths}
+    # A split name that every file has, as in dev_train and dev_test, names the data set.
+    first_names = [splits[0] for splits in names.values() if splits]
+    has_prefix = len(first_names) > 1 and len(set(first_names)) == 1
+    for path, splits in names.items():
+        if len(splits := splits[has_prefix:] or splits) > 1:
+            raise CoconutError(f"{path} could be the {' or the '.join(splits)} split. Rename it.")
+        (listing.files[splits[0]] if splits else listing.ignored_files).append(path)
     for path in sorted(directory.iterdir()):
         is_compressed = path.suffix in (".gz", ".bz2", ".xz", ".zst", ".zip")
         if is_compressed and any(not listing.files[split] for split in find_split_names(path.name)):
-            raise CoconutError(
-                f"{path} is compressed. Decompress it, or move it out of the directory."
-            )
+            raise CoconutError(f"{path} is compressed. Decompress it, or move it elsewhere.")
     return listing
 
 
 def sort_shards(split: str, files: Sequence[Path]) -> list[Path]:
-    """Returns the `files` of `split` in shard order.
-
-    Raises `CoconutError` if there are several files and they are not a complete set of numbered
-    shards with the same base name.
-    """
+    """Returns the `files` of `split` in order. They must be one file, or all its shards."""
     shards = {path: match for path in files if (match := SHARD.fullmatch(path.stem.lower()))}
     shard_groups = {(path.parent, path.suffix, s["name"], s["count"]) for path, s in shards.items()}
     numbers = sorted(int(shard["number"]) for shard in shards.values())
     are_consecutive = numbers in (list(range(len(files))), list(range(1, len(files) + 1)))
-    has_count = len(shards) == len(files) and shards[files[0]]["count"]
-    if len(files) > 1 and (len(shard_groups) > 1 or not (are_consecutive or has_count)):
+    count = len(shards) == len(files) and int(shards[files[0]]["count"] or 0)
+    if len(files) > 1 and (len(shard_groups) > 1 or not (are_consecutive or count)):
         raise CoconutError(
             f"{files[0].parent} has several files for the {split} split: "
             f"{', '.join(path.name for path in files)}. Keep one, or number them consecutively, "
             "from 0 or 1, as its shards."
         )
-    if shards and (shard_count := shards[files[0]]["count"]) and int(shard_count) != len(files):
-        raise CoconutError(
-            f"{files[0].parent} has {len(files)} of the {int(shard_count)} shards "
-            f"of the {split} split."
-        )
+    if count and count != len(files):
+        raise CoconutError(f"{files[0].parent} has {len(files)} of the {count} shards of {split}.")
     return sorted(shards, key=lambda path: int(shards[path]["number"])) or list(files)

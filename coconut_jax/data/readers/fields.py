@@ -1,13 +1,16 @@
-"""Chooses the fields of a record that hold its question, its steps and its answer, by name."""
+"""Chooses, by name, the fields of a record that hold its question, its steps and its answer."""
 
 import dataclasses
 import functools
 import re
 import unicodedata
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from coconut_jax.data.example import Graph
-from coconut_jax.data.options import DataOptions
+from coconut_jax.data.options import ROLES, DataOptions
+from coconut_jax.data.readers.templates import compile_template
+from coconut_jax.data.readers.texts import list_leaves
 from coconut_jax.runtime.errors import CoconutError
 
 # The known names of each role, in groups. A name in an earlier group is preferred.
@@ -36,15 +39,19 @@ KNOWN_NAMES = {
     ),
 }
 QUESTION_PAIRS = (("question", "query"), ("instruction", "input"))  # In ProntoQA and Alpaca.
-PRONTOQA_QUESTION = "test_example"  # The other objects of such a record are demonstrations.
 GSM_HARD_FIELDS = ("input", "code", "target")  # Its "code" is a solution, not part of the question.
+STEP_LIST_NAMES = ("steps", "equation", "equations", "formula")  # A step may be one word.
 INNER_TEXT_FIELDS = ("text", "value")  # "answers.text" counts as "answers".
 OPTION_PREFIX = "(?:option|choice|(?:mc)?answer|ans|ending|sol|op)"
 OPTION_COLUMN = re.compile(rf"{OPTION_PREFIX}?([a-j])|{OPTION_PREFIX}(\d)")
 DISTRACTOR = re.compile(r"((incorrect|wrong)answers?|distractors?)\d?")
-METADATA = re.compile(
-    r"meta(data)?|(extra)?info|id|title|url|source|comments?|notes?|tags|original\w+"
-    r"|incontextexample\d+"
+# Fields that are never read without a flag. `write_examples` adds the prefix "source.".
+METADATA = re.compile(r"(meta(data)?|extra_?info|in_context_example\d+)(\..*)?|source\..*", re.I)
+# Fields that describe a record or a passage.
+ANNOTATION = re.compile(
+    r"original.*|supporting_facts|(.*[ _.-])?(([gqu]|uu|doc)?id|idx|index|key|url|title|source|info"
+    r"|comments?|notes?|tags|type|category|subject|topic|level|difficulty|score|rank|start|aliases|version)",
+    re.IGNORECASE,
 )
 GRAPH_FIELDS = tuple(field.name for field in dataclasses.fields(Graph))
 
@@ -74,131 +81,99 @@ def has_role(path: str, *roles: str) -> bool:
     return any(get_rank(path, role) is not None for role in roles or RANKS)
 
 
-@dataclasses.dataclass(frozen=True)
-class Schema:
+def is_reserved_name(name: str) -> bool:
+    """Returns whether a field called `name` can be read without a flag."""
+    is_option = any(x.fullmatch(normalize_name(name)) for x in (DISTRACTOR, OPTION_COLUMN))
+    return is_option or has_role(name) or name in GRAPH_FIELDS
+
+
+class Schema(NamedTuple):
     """The dotted paths of the fields in each role, for records with one set of fields."""
 
-    question: Paths  # These fields are concatenated, the passage first.
+    question: Paths
     options: Paths  # One field with all the options, or one field for each option.
     distractors: Paths  # Wrong answers. Together with the answer, they form the options.
-    steps: Paths
+    steps: Paths  # Without a flag, these are alternatives, as are those of `answer`.
     answer: Paths
     graph: Paths
     unused: Paths
-    # Unused fields that could also have a role. `records.py` rejects a record if their values make
-    # it ambiguous.
-    other_questions: Paths
-    other_steps: Paths
-    other_answers: Paths
-
-    def describe(self) -> dict[str, list[str]]:
-        """Returns the field paths under the keys "question", "steps", "answer" and "ignored"."""
-        question = [*self.question, *self.options, *self.distractors]
-        roles = {"steps": self.steps, "answer": self.answer, "ignored": self.unused}
-        return {"question": question} | {role: list(paths) for role, paths in roles.items()}
+    possible_passages: Paths  # The unused fields and objects whose values need checking.
 
 
-def choose_schema(paths: Sequence[str], flags: DataOptions) -> Schema:
-    """Assigns a role to each of `paths`: by the column `flags` if set, else by `KNOWN_NAMES`."""
-    if not all(isinstance(path, str) for path in paths):
-        raise CoconutError("field names should be strings.")
-    paths_from_flags = {
-        role: _find_flagged_paths(paths, role, flags) for role in ("question", "steps", "answer")
-    }
-    flagged_paths = [path for role_paths in paths_from_flags.values() for path in role_paths]
-    if len(set(flagged_paths)) < len(flagged_paths):
-        raise CoconutError("the column flags name the same field twice.")
+@functools.lru_cache(maxsize=256)
+def choose_schema(paths: Paths, object_names: Paths, flags: DataOptions) -> Schema:
+    """Assigns roles to `paths`, some of which are in top-level objects with `object_names`."""
+    named = {role: _find_flagged_paths(paths + object_names, role, flags) for role in ROLES}
     graph = tuple(p for n in GRAPH_FIELDS for p in paths if normalize_name(p) == normalize_name(n))
     graph = graph if len(graph) == len(GRAPH_FIELDS) else ()
-    unassigned = [
-        path for path in paths if path not in (*flagged_paths, *graph) and not is_metadata(path)
-    ]
+    assigned = sum(named.values(), graph)
+    free = [path for path in paths if path not in assigned and not METADATA.fullmatch(path)]
 
-    question = paths_from_flags["question"] or _find_question_paths(unassigned)
-    answer = paths_from_flags["answer"] or _find_known_paths(unassigned, "answer")[:1]
-    for role, role_paths in ("question", question), ("answer", answer):
-        if not role_paths:
-            raise CoconutError(
-                f"no field is the {role} (found {quote_paths(paths) or 'none'}).\n"
-                f"Name its field with --{role}_column, or several fields separated by commas."
-            )
-    unassigned = [path for path in unassigned if path not in (*question, *answer)]
-    # Options are searched among the fields of the question's object and of its ancestors. They are
-    # included even if --question_column does not name them.
-    option_candidates = [path for path in unassigned if question[-1].startswith(_get_parent(path))]
-    if paths_from_flags["question"]:  # With --question_column, columns a and b are operands.
-        option_candidates = [p for p in question if not (len(p) == 1 and p.islower())] + [
-            p for p in option_candidates if len(p) > 1
-        ]
-    options = _find_known_paths(option_candidates, "options")[:1] or _find_option_columns(
-        option_candidates
-    )
+    question = named["question"] if flags.has_flag("question") else _find_question_paths(free)
+    answer = named["answer"] if flags.has_flag("answer") else _find_known_paths(free, "answer")
+    if answer and get_rank(answer[0], "answer") == 0 and not flags.has_flag("answer"):
+        answer = tuple(path for path in answer if not has_role(path, "steps"))
+    free = [path for path in free if path not in (*question, *answer[:1])]
+    steps = _find_known_paths(free, "steps")
+    steps = tuple(path for path in steps if get_rank(path, "steps") == get_rank(steps[0], "steps"))
+    steps = named["steps"] if flags.has_flag("steps") else steps
+
+    # Options are in the question's object, or in one of its ancestors.
+    nearby = [path for path in free if "".join(question[-1:]).startswith(_get_parent(path))]
+    distractors = tuple(p for p in free if DISTRACTOR.fullmatch(normalize_name(p.split(".")[-1])))
+    if flags.question_template is not None:
+        has_options = "lettered_options" in flags.question_template or flags.answers_are
+        nearby, distractors = ([*question, *nearby], distractors) if has_options else ([], ())
+    elif flags.question_column:  # Columns a and b are then operands.
+        nearby = [p for p in question if len(p) > 1 or p.isupper()] + [p for p in nearby if p[1:]]
+    options = _find_known_paths(nearby, "options")[:1] or _find_option_columns(nearby)
     question = tuple(path for path in question if path not in options)
-    steps = (
-        paths_from_flags["steps"]
-        if flags.steps_column
-        else _find_known_paths(unassigned, "steps")[:1]
-    )
-    other_answers = () if paths_from_flags["answer"] else _find_known_paths(unassigned, "answer")
-    # If the answer has a preferred name, a solution field only supplies the steps.
-    if get_rank(answer[0], "answer") == 0:
-        other_answers = tuple(path for path in other_answers if not has_role(path, "steps"))
-    distractors = tuple(
-        path
-        for path in unassigned
-        if DISTRACTOR.fullmatch(normalize_name(path.rpartition(".")[2]))
-        and any(
-            f"{answer_path}.".startswith(_get_parent(path))
-            for answer_path in (*answer, *other_answers)
-        )
-    )
+
     used = {*question, *options, *distractors, *steps, *answer, *graph}
     unused = tuple(path for path in paths if path not in used)
-    if duplicates := [path for path in unused if normalize_name(path) in map(normalize_name, used)]:
-        raise CoconutError(f"the field {duplicates[0].strip().casefold()!r} appears twice.")
-    unassigned = [path for path in unassigned if path in unused]
-    other_questions = tuple(
-        path
-        for path in (
-            () if paths_from_flags["question"] or tuple(paths) == GSM_HARD_FIELDS else unassigned
-        )
-        if has_role(path, "question", "passage", "possible_passage", "options")
-        or not (has_role(path) or any(_is_variant(path, other) for other in used))
-    )
-    steps_rank = get_rank(steps[0], "steps") if steps and not flags.steps_column else -1
-    other_steps = tuple(path for path in unassigned if get_rank(path, "steps") == steps_rank)
-    alternatives = other_questions, other_steps, other_answers
-    return Schema(question, options, distractors, steps, answer, graph, unused, *alternatives)
+    # An object without a used member is checked as a whole.
+    objects = set(object_names) - {path.partition(".")[0] for path in used if "." in path}
+    others = (p for p in free if p not in used and not has_role(p, "steps", "answer"))
+    roots = dict.fromkeys(root if (root := p.partition(".")[0]) in objects else p for p in others)
+    is_decided = flags.has_flag("question") or paths == GSM_HARD_FIELDS
+    passages = () if is_decided else tuple(path for path in roots if path not in used)
+    return Schema(question, options, distractors, steps, answer, graph, unused, passages)
 
 
-def has_question_and_answer(names: Sequence[str], flags: DataOptions) -> bool:
-    """Returns whether fields with these `names` include a question and an answer."""
-    unique_names = list({normalize_name(name): name for name in names}.values())
-    try:
-        choose_schema(unique_names, dataclasses.replace(flags, steps_column=None))
-    except CoconutError:
-        return False
-    return True
+def merge_schemas(schemas: Sequence[Schema]) -> dict[str, list[str]]:
+    """Returns the paths in `schemas` under "question", "steps", "answer" and "ignored"."""
+    rows = ((s.question + s.options + s.distractors, s.steps, s.answer, s.unused) for s in schemas)
+    columns = (list(dict.fromkeys(sum(column, ()))) for column in zip(*rows, strict=True))
+    return dict(zip((*ROLES, "ignored"), columns, strict=False))
+
+
+def list_flagged_names(role: str, flags: DataOptions) -> Sequence[str]:
+    """Returns the field names that occur in --<role>_template, or else in --<role>_column."""
+    if (source := flags.get_template(role)) is not None:
+        return compile_template(role, source).field_names
+    return [name for name in (flags.get_column(role) or "").split(",") if name.strip()]
+
+
+def list_members(item: dict[str, object], leaf_type: type = object) -> list[str]:
+    """Returns the members of `item` that are not annotations and contain a `leaf_type` value."""
+    names = (name for name in item if name.lower() == "title" or not ANNOTATION.fullmatch(name))
+    return [n for n in names if any(isinstance(leaf, leaf_type) for leaf in list_leaves(item[n]))]
 
 
 def quote_paths(paths: Sequence[str]) -> str:
-    return ", ".join(repr(path[:40]) for path in paths[:12]) + (", ..." if paths[12:] else "")
+    return ", ".join(repr(path[:40]) for path in paths[:20]) + (", ..." if paths[20:] else "")
 
 
 def _find_flagged_paths(paths: Sequence[str], role: str, flags: DataOptions) -> Paths:
-    """Returns the `paths` that the flag --<role>_column names, in the flag's order."""
-    value = getattr(flags, f"{role}_column") or ""
     by_name = {normalize_name(path): path for path in reversed(paths)}
-    # A field's own name may contain a comma.
-    names = [value] if normalize_name(value) in by_name else value.split(",")
-    names = [name for name in map(normalize_name, names) if name]
-    missing = [name for name in names if name not in by_name]
-    # Some records may lack the steps field. `require_steps_column` checks that not all of them do.
-    if missing and role != "steps":
-        raise CoconutError(
-            f"there is no field {missing[0]!r} for --{role}_column (found {quote_paths(paths)})."
-        )
-    return tuple(by_name[name] for name in names if name in by_name)
+    names, column = list_flagged_names(role, flags), flags.get_column(role)
+    if column and normalize_name(column) in by_name:  # A field's own name may contain a comma.
+        names = [column]
+    missing = [name for name in names if normalize_name(name) not in by_name]
+    # Some records may lack the steps field. `read_records` checks that not all of them do.
+    if missing and column and role != "steps":
+        raise CoconutError(f"--{role}_column={missing[0]} is not among {quote_paths(paths)}.")
+    return tuple(by_name[normalize_name(name)] for name in names if name not in missing)
 
 
 def _find_known_paths(paths: Sequence[str], role: str) -> Paths:
@@ -225,25 +200,11 @@ def _find_option_columns(paths: Sequence[str]) -> Paths:
     matches = {path: OPTION_COLUMN.fullmatch(normalize_name(path)) for path in paths}
     by_label = {match[1] or match[2]: path for path, match in matches.items() if match}
     labels = "".join(sorted(by_label))
-    is_sequence = any(
-        sequence.startswith(labels) for sequence in ("abcdefghij", "0123456789", "123456789")
-    )
+    is_sequence = any(x.startswith(labels) for x in ("abcdefghij", "0123456789", "123456789"))
     return tuple(by_label[label] for label in labels) if is_sequence and len(labels) > 1 else ()
 
 
 def _get_parent(path: str) -> str:
     """Returns the path of the object that contains `path`, with a trailing dot, or "" if none."""
     parent, dot, name = path.rpartition(".")
-    return (
-        _get_parent(parent) if dot and normalize_name(name) in INNER_TEXT_FIELDS else parent + dot
-    )
-
-
-def is_metadata(path: str) -> bool:
-    return any(METADATA.fullmatch(normalize_name(name)) for name in path.split("."))
-
-
-def _is_variant(path: str, used_path: str) -> bool:
-    """Returns whether `path` is a variant of `used_path`, as "premises-FOL" is of "premises"."""
-    used_path = used_path.removesuffix(".text").removesuffix(".value")
-    return len(used_path) > 3 and normalize_name(used_path) in normalize_name(path)
+    return _get_parent(parent) if dot and name.lower() in INNER_TEXT_FIELDS else parent + dot

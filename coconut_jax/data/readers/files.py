@@ -1,6 +1,7 @@
 """Reads examples from a data file, and writes examples in any of the supported formats."""
 
 import csv
+import functools
 import io
 import json
 from collections.abc import Callable, Sequence
@@ -9,9 +10,10 @@ from typing import Any
 
 from coconut_jax.data.example import Example
 from coconut_jax.data.options import DataOptions
-from coconut_jax.data.readers.fields import GRAPH_FIELDS, has_role, is_metadata, normalize_name
+from coconut_jax.data.readers.fields import ANNOTATION, METADATA, is_reserved_name
 from coconut_jax.data.readers.formats import READERS
-from coconut_jax.data.readers.records import ParsedRecords, parse_records
+from coconut_jax.data.readers.records import ParsedRecords
+from coconut_jax.data.readers.refusals import read_records
 from coconut_jax.data.readers.tables import escape_cell
 from coconut_jax.data.readers.texts import split_reasoning
 from coconut_jax.runtime.errors import CoconutError, summarize_error
@@ -19,34 +21,18 @@ from coconut_jax.runtime.outputs import write_new_file
 
 Rows = list[dict[str, Any]]
 
+_to_json = functools.partial(json.dumps, ensure_ascii=False)
 
-def read_file(path: Path, options: DataOptions | None = None) -> ParsedRecords:
+
+def read_file(path: Path, options: DataOptions) -> ParsedRecords:
     """Returns the examples in the file at `path`, with the fields that they were read from."""
-    options = options or DataOptions()
     if (read := READERS.get(path.suffix.lower())) is None:
         raise CoconutError(f"{path} should end in one of {', '.join(READERS)}.")
-    parsed = parse_records(read(path, options), options)
-    if not parsed.examples:
-        raise CoconutError(f"{path} is empty: it should hold at least one example.")
-    require_steps_column(path, parsed, options)
-    return parsed
-
-
-def require_steps_column(name: object, parsed: ParsedRecords, options: DataOptions) -> None:
-    """Raises `CoconutError` if no record in `parsed` has a field that `--steps_column` names."""
-    requested = normalize_name(options.steps_column or "none")
-    step_fields = set(map(normalize_name, parsed.fields.get("steps", ())))
-    if requested not in ("none", *step_fields) and (
-        missing := set(requested.split(",")) - step_fields - {""}
-    ):
-        other_fields = ", ".join(map(repr, parsed.fields.get("ignored", ()))) or "none"
-        raise CoconutError(
-            f"{name} has no column {min(missing)!r}. Its unused columns: {other_fields}."
-        )
+    return read_records(path, read(path, options), options)
 
 
 def read_examples(path: Path, options: DataOptions | None = None) -> list[Example]:
-    return read_file(path, options).examples
+    return read_file(path, options or DataOptions()).examples
 
 
 def require_writable(path: Path) -> None:
@@ -55,55 +41,28 @@ def require_writable(path: Path) -> None:
 
 
 def write_examples(path: Path, examples: Sequence[Example]) -> None:
-    """Writes `examples` to a new file, with the field names of the Coconut authors' files.
-
-    The extension of `path` selects the format.
-    """
+    """Writes `examples` to a new file, in the format that the extension of `path` names."""
     require_writable(path)
     write_new_file(path, WRITERS[path.suffix.lower()](list(map(_to_row, examples))))
 
 
 def _to_row(example: Example) -> dict[str, Any]:
-    """Returns `example` as a row to write, including its extra fields.
-
-    An extra field to which the reader could assign a role gets the prefix "source.", which marks it
-    as metadata.
-    """
+    """Returns `example` as a row. An extra field that could be misread gets a prefix."""
     row = example.to_record()
     for name, value in example.get_extra_fields().items():
-        is_unambiguous = not (has_role(name) or name in GRAPH_FIELDS or " " in str(value))
-        row[name if is_unambiguous or is_metadata(name) else f"source.{name}"] = value
+        is_short, is_word = len(str(value)) <= len(example.question), " " not in str(value)
+        is_label = is_short and is_word and not (isinstance(value, list) or is_reserved_name(name))
+        is_unambiguous = is_label or (ANNOTATION.fullmatch(name) and (is_short or is_word))
+        row[name if is_unambiguous or METADATA.fullmatch(name) else f"source.{name}"] = value
     return row
 
 
-def _serialize_json(rows: Rows) -> str:
-    return "[\n" + ",\n".join(json.dumps(row, ensure_ascii=False) for row in rows) + "\n]\n"
-
-
-def _serialize_json_lines(rows: Rows) -> str:
-    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-
-
-def _list_columns(rows: Rows) -> list[str]:
-    return list(dict.fromkeys(name for row in rows for name in row))
-
-
-def _create_table_serializer(delimiter: str) -> Callable[[Rows], str]:
-    """Returns a function that serializes rows as a table with the given `delimiter`."""
-
-    def format_cell(value: Any) -> str:
-        return (
-            escape_cell(value) if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        )
-
-    def serialize_table(rows: Rows) -> str:
-        columns, text = _list_columns(rows), io.StringIO()
-        writer = csv.writer(text, delimiter=delimiter, lineterminator="\n")
-        writer.writerow(map(escape_cell, columns))
-        writer.writerows([format_cell(row.get(name, "")) for name in columns] for row in rows)
-        return text.getvalue()
-
-    return serialize_table
+def _serialize_table(rows: Rows, delimiter: str = ",") -> str:
+    columns, text = list(dict.fromkeys(name for row in rows for name in row)), io.StringIO()
+    writer = csv.writer(text, delimiter=delimiter, lineterminator="\n")
+    for cells in (columns, *([row.get(name, "") for name in columns] for row in rows)):
+        writer.writerow(escape_cell(x) if isinstance(x, str) else _to_json(x) for x in cells)
+    return text.getvalue()
 
 
 def _serialize_text(rows: Rows) -> str:
@@ -123,24 +82,23 @@ def _serialize_parquet(rows: Rows) -> bytes:
     import pyarrow.parquet  # noqa: PLC0415  Only Parquet files need pyarrow.
 
     columns = {}
-    for name in _list_columns(rows):
+    for name in dict.fromkeys(name for row in rows for name in row):
         try:
             columns[name] = pyarrow.array([row.get(name) for row in rows])
             pyarrow.parquet.write_table(pyarrow.table({name: columns[name][:0]}), io.BytesIO())
         except (pyarrow.ArrowException, OverflowError, UnicodeError) as error:
             raise CoconutError(
-                f"Parquet cannot store the field {name!r} ({summarize_error(error)})."
+                f"Parquet cannot store {name!r}: {summarize_error(error)}"
             ) from error
     pyarrow.parquet.write_table(pyarrow.table(columns), content := io.BytesIO())
     return content.getvalue()
 
 
 WRITERS: dict[str, Callable[[Rows], str | bytes]] = {
-    ".json": _serialize_json,
-    ".jsonl": _serialize_json_lines,
-    ".ndjson": _serialize_json_lines,
-    ".csv": _create_table_serializer(","),
-    ".tsv": _create_table_serializer("\t"),
+    ".json": lambda rows: "[\n" + ",\n".join(map(_to_json, rows)) + "\n]\n",
+    **dict.fromkeys((".jsonl", ".ndjson"), lambda rows: "\n".join([*map(_to_json, rows), ""])),
+    ".csv": _serialize_table,
+    ".tsv": functools.partial(_serialize_table, delimiter="\t"),
     ".txt": _serialize_text,
     ".parquet": _serialize_parquet,
 }
