@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import re
 import sys
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -30,6 +31,7 @@ from coconut_jax.runtime.console import log_message
 from coconut_jax.runtime.errors import CoconutError, MissingSplitError
 
 MAX_HELD_OUT = 1000
+NO_BREAK_SPACE = re.compile("[\xa0\u2007\u202f]")
 
 SplitReader = Callable[[str], list[Example]]
 
@@ -56,7 +58,19 @@ class FieldLog:
             log_message(
                 f"Skipped {len(totals_rows)} row(s) of totals. The first is {totals_rows[0]}."
             )
-        return examples
+        return list(map(_replace_no_break_spaces, examples))
+
+
+def _replace_no_break_spaces(example: Example) -> Example:
+    """Replaces the no-break spaces of text from a web page, which a tokenizer encodes differently.
+
+    This applies to a user's data only. Published data sets stay as their authors scored them.
+    """
+    texts = example.question, example.answer, *example.steps
+    if all(map(str.isascii, texts)):
+        return example
+    question, answer, *steps = (NO_BREAK_SPACE.sub(" ", text) for text in texts)
+    return dataclasses.replace(example, question=question, steps=tuple(steps), answer=answer)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -75,7 +75,9 @@ def test_encoding_and_whitespace_variations_give_the_same_examples(
         ("json", json.dumps({name: [r[name] for r in RECORDS] for name in VALID_RECORD})),
         (
             "json",
-            json.dumps({name: dict(enumerate(r[name] for r in RECORDS)) for name in VALID_RECORD}),
+            json.dumps(
+                {name: dict(enumerate((r[name] for r in RECORDS), 5)) for name in VALID_RECORD}
+            ),
         ),
         (
             "json",
@@ -260,6 +262,7 @@ def test_the_error_for_an_invalid_record_names_its_line_and_field(read_content, 
     ("extension", "content", "message"),
     [
         ("json", "", "is empty"),
+        ("csv", " \n", "is empty"),
         ("json", "[]", "is empty"),
         ("json", '{\n"data": []\n}', "no field is the question"),
         ("json", "[" * 100_000, "while decoding a JSON array"),

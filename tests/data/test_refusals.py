@@ -53,6 +53,7 @@ SHAPES = {
         [RECORD | {"rivers": ["Senn", "Dorn"]}],
         {"question": f"Senn Dorn {QUESTION}"},
     ),
+    "source object": ([RECORD | {"source": {"text": PASSAGE}}], {"question": JOINED}),
     "long notes": ([RECORD | {"notes": PASSAGE}], {"question": JOINED}),
     "name that needs quotes": ([RECORD | {'it\'s "x"': PASSAGE}], {"question": JOINED}),
     "second passage": (

@@ -117,3 +117,9 @@ def test_a_file_named_after_a_split_overlaps_the_splits_held_out_from_it(tmp_pat
     write_examples(tmp_path / "train.json", [make_toy_example(n) for n in range(50)])
     result = describe_data(tmp_path / "train.json", split="train")
     assert (result["examples"], result["overlap"]["test_in_train"]) == (50, 5)
+
+
+def test_no_break_spaces_become_spaces():
+    record = {"question": "Add\xa03 and 4.", "steps": ["3\xa0+ 4"], "answer": "7\u202fm"}
+    expected = {"question": "Add 3 and 4.", "steps": ("3 + 4",), "answer": "7 m"}
+    assert describe_data([record])["samples"] == [expected]

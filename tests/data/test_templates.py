@@ -105,3 +105,11 @@ def test_the_template_example_in_the_docs_runs(tmp_path, monkeypatch, capsys):
     assert main(shlex.split(command.replace("\\\n", ""))[1:]) == 0
     expected = "Orvale is on the Senn. Which river is Orvale on?\nOrvale lies on Senn\n### Senn\n"
     assert capsys.readouterr().out.endswith(expected)
+
+
+def test_a_field_in_a_template_keeps_its_other_role():
+    records = [{"question": "Q?", "choices": ["x", "y"], "answer": "Not x.\n#### 1"}]
+    flags = {"answer_template": "{{ choices[answer[-1] | int] }}"}
+    assert describe_data(records, **flags)["samples"][0]["question"] == "Q?\nA) x\nB) y"
+    flags = {"steps_template": "{{ answer[:3] }}", "answers_are": "from_0"}
+    assert describe_data(records, **flags)["samples"][0]["answer"] == "B"

@@ -44,23 +44,23 @@ STEP_LIST_NAMES = ("steps", "equation", "equations", "formula")  # A step may be
 INNER_TEXT_FIELDS = ("text", "value")  # "answers.text" counts as "answers".
 OPTION_PREFIX = "(?:option|choice|(?:mc)?answer|ans|ending|sol|op)"
 OPTION_COLUMN = re.compile(rf"{OPTION_PREFIX}?([a-j])|{OPTION_PREFIX}(\d)")
-DISTRACTOR = re.compile(r"((incorrect|wrong)answers?|distractors?)\d?")
+DISTRACTOR = re.compile(r"(^|\.)((incorrect|wrong)answers?|distractors?)\d?$")
 # Fields that are never read without a flag. `write_examples` adds the prefix "source.".
 METADATA = re.compile(r"(meta(data)?|extra_?info|in_context_example\d+)(\..*)?|source\..*", re.I)
-# Fields that describe a record or a passage.
-ANNOTATION = re.compile(
-    r"original.*|supporting_facts|(.*[ _.-])?(([gqu]|uu|doc)?id|idx|index|key|url|title|source|info"
-    r"|comments?|notes?|tags|type|category|subject|topic|level|difficulty|score|rank|start|aliases|version)",
-    re.IGNORECASE,
+ANNOTATION = re.compile(  # Fields that describe a record or a passage.
+    r"(?i)original.*|supporting_facts|(.*[ _.-])?(([gqu]|uu|doc)?id|idx|index|key|url|title|source"
+    r"|info|comments?|notes?|tags|type|category|subject|topic|level|difficulty|score|rank|start"
+    r"|aliases|version)"
 )
 GRAPH_FIELDS = tuple(field.name for field in dataclasses.fields(Graph))
 
 Paths = tuple[str, ...]
 
 
-def normalize_name(name: object) -> str:
+@functools.lru_cache(maxsize=4096)
+def normalize_name(name: str) -> str:
     """Returns `name` in lowercase, without whitespace, underscores, hyphens or byte-order marks."""
-    return re.sub(r"[\s_\-\ufeff]+", "", unicodedata.normalize("NFC", str(name)).casefold())
+    return re.sub(r"[\s_\-\ufeff]+", "", unicodedata.normalize("NFC", name).casefold())
 
 
 RANKS = {
@@ -76,6 +76,7 @@ def get_rank(path: str, role: str) -> int | None:
     return RANKS[role].get(parents[-1] if parents and name in INNER_TEXT_FIELDS else name)
 
 
+@functools.lru_cache(maxsize=4096)
 def has_role(path: str, *roles: str) -> bool:
     """Returns whether the field at `path` has a known name of one of `roles` (default: any)."""
     return any(get_rank(path, role) is not None for role in roles or RANKS)
@@ -83,8 +84,8 @@ def has_role(path: str, *roles: str) -> bool:
 
 def is_reserved_name(name: str) -> bool:
     """Returns whether a field called `name` can be read without a flag."""
-    is_option = any(x.fullmatch(normalize_name(name)) for x in (DISTRACTOR, OPTION_COLUMN))
-    return is_option or has_role(name) or name in GRAPH_FIELDS
+    is_option = DISTRACTOR.search(key := normalize_name(name)) or OPTION_COLUMN.fullmatch(key)
+    return bool(is_option) or has_role(name) or name in GRAPH_FIELDS
 
 
 class Schema(NamedTuple):
@@ -106,21 +107,23 @@ def choose_schema(paths: Paths, object_names: Paths, flags: DataOptions) -> Sche
     named = {role: _find_flagged_paths(paths + object_names, role, flags) for role in ROLES}
     graph = tuple(p for n in GRAPH_FIELDS for p in paths if normalize_name(p) == normalize_name(n))
     graph = graph if len(graph) == len(GRAPH_FIELDS) else ()
-    assigned = sum(named.values(), graph)
+    # A template may share a field with another role, as in the answer {{ choices[label] }}.
+    assigned = sum((named[r] for r in ROLES if r == "question" or flags.get_column(r)), graph)
     free = [path for path in paths if path not in assigned and not METADATA.fullmatch(path)]
 
     question = named["question"] if flags.has_flag("question") else _find_question_paths(free)
     answer = named["answer"] if flags.has_flag("answer") else _find_known_paths(free, "answer")
     if answer and get_rank(answer[0], "answer") == 0 and not flags.has_flag("answer"):
         answer = tuple(path for path in answer if not has_role(path, "steps"))
-    free = [path for path in free if path not in (*question, *answer[:1])]
-    steps = _find_known_paths(free, "steps")
+    free = [path for path in free if path not in question]
+    steps = _find_known_paths([path for path in free if path not in answer[:1]], "steps")
     steps = tuple(path for path in steps if get_rank(path, "steps") == get_rank(steps[0], "steps"))
     steps = named["steps"] if flags.has_flag("steps") else steps
 
     # Options are in the question's object, or in one of its ancestors.
     nearby = [path for path in free if "".join(question[-1:]).startswith(_get_parent(path))]
-    distractors = tuple(p for p in free if DISTRACTOR.fullmatch(normalize_name(p.split(".")[-1])))
+    siblings = (p for p in free if any(f"{a}.".startswith(_get_parent(p)) for a in answer))
+    distractors = tuple(path for path in siblings if DISTRACTOR.search(normalize_name(path)))
     if flags.question_template is not None:
         has_options = "lettered_options" in flags.question_template or flags.answers_are
         nearby, distractors = ([*question, *nearby], distractors) if has_options else ([], ())
@@ -133,10 +136,10 @@ def choose_schema(paths: Paths, object_names: Paths, flags: DataOptions) -> Sche
     unused = tuple(path for path in paths if path not in used)
     # An object without a used member is checked as a whole.
     objects = set(object_names) - {path.partition(".")[0] for path in used if "." in path}
-    others = (p for p in free if p not in used and not has_role(p, "steps", "answer"))
+    others = (path for path in unused if not has_role(path, "steps", "answer"))
     roots = dict.fromkeys(root if (root := p.partition(".")[0]) in objects else p for p in others)
-    is_decided = flags.has_flag("question") or paths == GSM_HARD_FIELDS
-    passages = () if is_decided else tuple(path for path in roots if path not in used)
+    passages = tuple(path for path in roots if not (path in used or METADATA.fullmatch(path)))
+    passages = () if flags.has_flag("question") or paths == GSM_HARD_FIELDS else passages
     return Schema(question, options, distractors, steps, answer, graph, unused, passages)
 
 

@@ -129,8 +129,6 @@ def _read_utf8(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise CoconutError(f"{path}, line {line}: is not UTF-8. Save it as UTF-8.") from error
-    if not text or text.isspace():
-        raise CoconutError(f"{path} is empty: it should hold at least one example.")
     # Concatenated files have a byte-order mark at the start of each part.
     return text.replace("\n\ufeff", "\n")
 

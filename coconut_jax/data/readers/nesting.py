@@ -29,10 +29,12 @@ class Record(NamedTuple):
 def unwrap_document(document: Object, flags: DataOptions) -> list[Any] | None:
     """Returns the records in a file's only JSON object, or None if that is itself a record."""
     names, values = document.get("columns"), list(document.values())
+    # pandas writes these two layouts: orient="split", and columns that are keyed by row index.
     if isinstance(names, list) and _contains_only(rows := document.get("data", []), list):
-        return [dict(zip(map(str, names), row, strict=False)) for row in rows]  # From pandas.
-    if _contains_only(values, dict) and len({*map(tuple, values)}) == 1 and "0" in values[0]:
-        return [{name: document[name][key] for name in document} for key in values[0]]  # The same.
+        return [dict(zip(map(str, names), row, strict=False)) for row in rows]
+    keys = {tuple(column) for column in values} if _contains_only(values, dict) else set()
+    if len(keys) == 1 and "".join(*keys).isdigit():
+        return [{name: document[name][key] for name in document} for key in values[0]]
     if _is_keyed_collection(document):
         return [{"key": key} | item for key, item in document.items()]
     lists = [name for name, value in document.items() if _contains_only(value, dict)]
@@ -96,7 +98,7 @@ def _list_questions(name: str, value: Any, names: Collection[str]) -> list[Any]:
         return value
     if _is_keyed_collection(value) or (name == "questions" and _is_nested([*value.values()])):
         return list(value.values())
-    return [value] if any(_list_questions(*member, names) for member in value.items()) else []
+    return [value] if any(_list_questions(n, x, names) for n, x in value.items()) else []
 
 
 def _has_member(value: Any, names: Collection[str]) -> bool:

@@ -70,8 +70,8 @@ def parse_records(records: Iterable[Record], flags: DataOptions) -> ParsedRecord
                 conversions[len(examples)] = answers
             examples.append(example)
         if len(names := set(INDEX_BASES).intersection(*conversions.values())) != 1 and conversions:
-            record, message = indexed_record, "could be an option's index, from 0 or 1, or its text"
-            raise AmbiguityError("index", parser.schema.answer, message)
+            record = indexed_record
+            raise AmbiguityError("index", (), "the answer could be an option's index or its text")
     except AmbiguityError as error:
         error.record = record
         raise
@@ -90,6 +90,7 @@ class RecordParser:
         object_names = tuple(name for name in record.source if name not in record.fields)
         self.flags = flags
         self.schema = fields.choose_schema(tuple(record.fields), object_names, flags)
+        self.passage_count = sum(has_role(path, "passage") for path in self.schema.question)
         self.flagged_roles = list(filter(flags.has_flag, ROLES))
         sources = {role: flags.get_template(role) for role in ROLES}
         self.templates = {r: compile_template(r, s) for r, s in sources.items() if s is not None}
@@ -162,17 +163,16 @@ class RecordParser:
 
     def _select_alternative(self, role: str, values: Sequence[Any]) -> int:
         """Returns the index of the first nonempty one of `values`, which must not differ."""
-        if len(set(filter(None, values))) > 1:
+        if len(distinct := set(filter(None, values))) > 1:
             raise AmbiguityError(role, getattr(self.schema, role), f"could be the {role}")
-        return next((index for index, value in enumerate(values) if value), 0)
+        return values.index(distinct.pop()) if distinct else 0
 
     def _parse_question(self, record: Record, options: str) -> str:
         if template := self.templates.get("question"):
             return template.render(record.source, record.fields, options)
         is_flagged = "question" in self.flagged_roles
         parts = self._read_fields(record, "question", lambda p, x: _read_passage(p, x, is_flagged))
-        pairs = zip(self.schema.question, parts, strict=True)
-        has_question = is_flagged or any(text and not has_role(p, "passage") for p, text in pairs)
+        has_question = is_flagged or any(parts[self.passage_count :])
         return (" ".join(filter(None, parts)) + options).strip() if has_question else ""
 
     def _parse_answer(self, record: Record) -> Solution:

@@ -6,7 +6,8 @@ import itertools
 import json
 import keyword
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from coconut_jax.data.options import INDEX_BASES, DataOptions
 from coconut_jax.data.readers import fields, texts
@@ -24,7 +25,7 @@ SAMPLE_SIZE = 500
 MAX_READINGS = 12  # A soft limit on the number of printed alternatives.
 
 Sample = list[Record]
-Proposals = Iterator[dict[str, str | None]]  # Each item has flags to set, by name.
+Proposals = Iterator[Mapping[str, Any]]  # Each item has flags to set, by name.
 
 
 @pause_garbage_collection()
@@ -119,7 +120,7 @@ def _propose_answer(error: AmbiguityError, sample: Sample, flags: DataOptions) -
         yield {"answer_column": None, "answer_template": f"{{{{ {expression} }}}}"}
 
 
-PROPOSERS = {
+PROPOSERS: dict[str, Callable[..., Proposals]] = {
     "question": _propose_question,
     "steps": _propose_steps,
     "answer": _propose_answer,

@@ -69,8 +69,8 @@ def _find_header(path: Path, text: str, options: DataOptions) -> tuple[str, int]
                     return delimiter, reader.line_num
     if re.fullmatch(r"[\d,]+ [\d,]+", f"{options.question_column} {options.answer_column}"):
         return "\t" if path.suffix.lower() == ".tsv" else ",", 0
-    if match := NAMES_ROW.match(text):  # The refusal of its first record then proposes flags.
-        return match[3], 1
+    if (match := NAMES_ROW.match(text)) or not text.strip():  # `read_records` then refuses it.
+        return match[3] if match else ",", 1
     first_line = text.lstrip()[:80].partition("\n")[0]
     raise CoconutError(
         f"{path} has no header that names a question and an answer: its first line is "

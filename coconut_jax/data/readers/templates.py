@@ -32,9 +32,7 @@ def _format_expression(value: Any) -> str:
 
 
 ENVIRONMENT = _Environment(undefined=jinja2.StrictUndefined, finalize=_format_expression)
-ENVIRONMENT.filters |= {
-    f.__name__: f for f in (texts.join_text, texts.list_leaves, texts.parse_list)
-}
+ENVIRONMENT.filters |= {n: getattr(texts, n) for n in ("join_text", "list_leaves", "parse_list")}
 ENVIRONMENT.tests["reasoning"] = texts.is_reasoning
 
 

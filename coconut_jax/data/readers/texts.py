@@ -91,9 +91,10 @@ def parse_list(value: object) -> list[Any] | None:
     return None
 
 
-def transpose_columns(value: object) -> list[dict[str, Any]] | None:
+def transpose_columns(columns: object) -> list[dict[str, Any]] | None:
     """Returns the rows of an object whose members are lists of equal length, and otherwise None."""
-    columns = value if isinstance(value, dict) else {}
+    if not isinstance(columns, dict):
+        return None
     lengths = {len(column) if isinstance(column, list) else 0 for column in columns.values()}
     if len(lengths) != 1 or 0 in lengths:
         return None
@@ -102,6 +103,8 @@ def transpose_columns(value: object) -> list[dict[str, Any]] | None:
 
 def list_leaves(value: object, *members: str) -> list[Any]:
     """Returns the scalars in `value`. `members`, if given, select from its outermost objects."""
+    if isinstance(value, str):
+        return [value]
     if isinstance(value := transpose_columns(value) or value, dict):
         return list_leaves([value.get(name) for name in members or value])
     if isinstance(value, list | tuple | Iterator):
