@@ -120,6 +120,6 @@ def test_a_file_named_after_a_split_overlaps_the_splits_held_out_from_it(tmp_pat
 
 
 def test_no_break_spaces_become_spaces():
-    record = {"question": "Add\xa03 and 4.", "steps": ["3\xa0+ 4"], "answer": "7\u202fm"}
-    expected = {"question": "Add 3 and 4.", "steps": ("3 + 4",), "answer": "7 m"}
+    record = {"question": "Add\xa03 and 4.", "steps": "<<3>>\xa0<<4>>", "answer": "7\u202fm"}
+    expected = {"question": "Add 3 and 4.", "steps": ("<<3>>", "<<4>>"), "answer": "7 m"}
     assert describe_data([record])["samples"] == [expected]

@@ -19,7 +19,7 @@ MAX_CHARACTERS = 1_000_000  # The limit for a question, for an answer, and for a
 MAX_STEPS = 1_000
 
 EQUATION = re.compile(r"<<(?:(?!<<).)*?>>")
-LONG_MULTIPLICATION = re.compile(r"[\d ]+\+[\d ()+]+")
+LONG_MULTIPLICATION = re.compile(r"[\d\s]+\+[\d\s()+]+")
 STRING_LIST_LITERAL = re.compile(r"""\s*\[\s*(["'].*["'])?\s*\]\s*""", re.DOTALL)
 STRING_LITERAL = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
 SURROGATE = re.compile(r"[\ud800-\udfff]")
@@ -146,4 +146,4 @@ def split_reasoning(reasoning: str) -> list[str]:
 
 def _split_equations(text: str) -> list[str]:
     """Returns the <<equations>> in `text`, or [] if `text` also contains anything else."""
-    return [] if EQUATION.sub("", text).strip(" \t\n,;") else EQUATION.findall(text)
+    return [] if EQUATION.sub("", text).strip(" \xa0\t\n,;") else EQUATION.findall(text)
