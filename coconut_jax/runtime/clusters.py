@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 from coconut_jax.runtime import hardware, jax_internals
@@ -39,12 +40,25 @@ def detect_arguments_from_environment() -> DistributedArguments | None:
         return {"cluster_detection_method": "slurm", "local_device_ids": _choose_task_gpu_ids()}
     if os.environ.get("JAX_PLATFORMS") == "cpu" or not hardware.has_tpu():
         return None
-    if workers := os.environ.get("TPU_PROCESS_ADDRESSES") or os.environ.get("TPU_WORKER_HOSTNAMES"):
+    if workers := _read_tpu_worker_addresses():
         is_multi_host = "," in workers or int(os.environ.get("MEGASCALE_NUM_SLICES", "1")) > 1
         return {"cluster_detection_method": "gketpu"} if is_multi_host else None
     if "TPU_SKIP_MDS_QUERY" in os.environ or _count_tpu_workers() == 1:
         return None
     return {"cluster_detection_method": "gcetpu"}
+
+
+def _read_tpu_worker_addresses() -> str | None:
+    """Returns the comma-separated addresses of a slice's hosts, from JAX's sources in its order."""
+    if not (path := os.environ.get("TPU_PROCESS_ADDRESSES_PATH")):
+        return os.environ.get("TPU_PROCESS_ADDRESSES") or os.environ.get("TPU_WORKER_HOSTNAMES")
+    try:
+        addresses = Path(path).read_text(encoding="utf-8").strip()
+    except OSError as error:
+        raise CoconutError(f"TPU_PROCESS_ADDRESSES_PATH cannot be read: {error}") from error
+    if not addresses:
+        raise CoconutError(f"TPU_PROCESS_ADDRESSES_PATH names an empty file: {path}.")
+    return addresses
 
 
 def _choose_task_gpu_ids() -> list[int] | None:

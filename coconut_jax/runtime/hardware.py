@@ -12,9 +12,12 @@ import shutil
 import subprocess
 from pathlib import Path
 
-# PCI ids of Google, and of its TPUs from v2 to 7x, as listed in JAX.
+# PCI ids of Google, and of its TPUs from v2 to 8t, as listed in JAX.
 GOOGLE_VENDOR_ID = "0x1ae0"
-TPU_DEVICE_IDS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
+TPU_DEVICE_IDS = {
+    *("0x0027", "0x0056", "0x005e", "0x0062", "0x0063"),
+    *("0x006f", "0x0076", "0x0083", "0x007c"),
+}
 
 
 def has_tpu(root: Path = Path("/")) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 import psutil
 import pytest
 from helpers import ROOT
+from jax._src import hardware_utils
 from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
 
 from coconut_jax import CoconutError
@@ -51,7 +52,10 @@ def test_the_jax_extra_depends_on_the_driver_version_and_compute_capability(
     assert hardware.detect_jax_extra(tmp_path) == extra
 
 
-@pytest.mark.parametrize(("device_id", "extra"), [("0x0063", "tpu"), ("0x0042", "cpu")])
+@pytest.mark.parametrize(
+    ("device_id", "extra"),
+    [*((device_id, "tpu") for device_id in hardware_utils._TPU_PCI_DEVICE_IDS), ("0x0042", "cpu")],
+)
 def test_a_tpu_is_distinguished_from_other_google_pci_devices(
     tmp_path, monkeypatch, device_id, extra
 ):

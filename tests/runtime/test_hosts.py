@@ -92,6 +92,19 @@ def test_tpu_pod_workers_join_unless_jax_is_already_initialized(join_in_environm
         join_in_environment({}, tpu_workers=4, is_jax_initialized=True)
 
 
+def test_a_file_of_tpu_addresses_overrides_the_other_variables(join_in_environment, tmp_path):
+    path = tmp_path / "addresses"
+    environment = {"TPU_PROCESS_ADDRESSES_PATH": str(path), "TPU_WORKER_ID": "1"}
+    environment |= {"TPU_WORKER_HOSTNAMES": "localhost"}
+    with pytest.raises(CoconutError, match="TPU_PROCESS_ADDRESSES_PATH cannot be read"):
+        join_in_environment(environment, tpu_workers=1)
+    path.write_text("\n")
+    with pytest.raises(CoconutError, match="names an empty file"):
+        join_in_environment(environment, tpu_workers=1)
+    path.write_text("127.0.0.1:8471,127.0.0.2:8471,127.0.0.3:8471\n")
+    assert join_in_environment(environment, tpu_workers=1) == (3, 1, None)
+
+
 def make_srun_environment(tasks_per_node, local_id, visible_gpus, **extra_variables):
     """Returns the environment variables that srun sets for task 5 of 8, on the second node."""
     slurm = {"JOB_ID": 1, "STEP_NODELIST": "n[1-2]", "NTASKS": 8, "STEP_NUM_TASKS": 8, "PROCID": 5}
