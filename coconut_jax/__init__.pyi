@@ -1,4 +1,5 @@
 from .inference.reasoner import Reply as Reply
+from .inference.scoring import score_reply as score_reply
 from .inference.tracing import Trace as Trace
 from .methods.settings import Settings as Settings
 from .model.factory import set_attention as set_attention

@@ -21,7 +21,7 @@ def format_result(result: PromptResults) -> str:
     lines = [
         f"{result['method']} with {result['model']}, on {format_dataset_name(result)}",
         f"{format_accuracy(result)}, with {result['new_tokens']:.1f} new tokens in "
-        f"{result['calls']:.1f} call(s) each.",
+        f"{result['calls']:.1f} call(s) each, {result['answer_calls']:.1f} of them answer calls.",
         f"Calls and predictions: {result['workdir']}",
     ]
     return "\n".join(lines + format_notes(result["notes"]))
@@ -40,7 +40,6 @@ COMMAND = Command(
     defaults={
         "model": "HuggingFaceTB/SmolLM2-360M-Instruct",
         "seed": "0",
-        "max_new_tokens": "192",
         "enable_thinking": "false",
         "preset": "paper",
     },
@@ -51,7 +50,7 @@ COMMAND = Command(
         "soft_tokens": (int, "soft_thinking: the most tokens in a thought. By default, 10."),
         "cold_stop": (int, "soft_thinking: low-entropy thoughts before stopping. By default, 256."),
         "gumbel_temperature": (float, "soft_thinking: add Gumbel noise, such as at 0.5."),
-        "max_new_tokens": (int, "The maximum number of tokens in a whole reply."),
+        "max_new_tokens": (int, "A reply's limit. By default, 192, or 4096 if it thinks."),
         "enable_thinking": (bool, "The chat template's option of that name, as in Qwen3."),
         "seed": (int, "Seeds the samples."),
         "preset": (str, "tiny selects the toy version of a generated data set."),

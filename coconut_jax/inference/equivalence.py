@@ -1,4 +1,4 @@
-"""Decides whether two answers are the same: numbers by value, and words without case or markup."""
+"""Decides whether two answers are the same: as text, as numbers, as formulas or as options."""
 
 import functools
 import importlib
@@ -6,157 +6,179 @@ import re
 import threading
 import unicodedata
 from fractions import Fraction
-from typing import NamedTuple
 
-from coconut_jax.data.readers.solutions import find_last_box, strip_markup
+from coconut_jax.data.example import Example
+from coconut_jax.data.readers.solutions import strip_markup
 
-DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,400})(?:\.\d{1,400})?|\.\d{1,400})"
 UNIT = (
-    r"%|°[cf]?|(?:percent|(?:[cmk]?m|[mk]?g|ml|mph|ft|feet|inch(?:es)?|(?:dollar|cent|euro|degree"
-    r"|second|minute|hour|day|week|month|year|mile|meter|metre|gram|pound|liter|litre)s?))\b"
+    r"(?:%|°[cf]?|(?:square |cubic )?(?:[cmk]?m|[mk]?g|ml|mph|ft|feet|inch|dollar|cent|euro"
+    r"|unit|second|minute|hour|day|week|month|year|mile|meter|metre|gram|pound|liter|litre))"
 )
-SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9}
+# In a formula, "m" and "g" are variables, so they are units only after a number and a space.
+QUANTITY = re.compile(
+    rf"([-+\d./e]+ |(?:.*\d[^a-z]*?|.*\\pi )(?!m?g\b|m\b))({UNIT}(?:\^[23])?)(?:(?<!\bm)e?s)?"
+)
 NUMBER = re.compile(
-    rf"(?P<sign>[-+]?[$€£]? ?(?<![-+])-?|[-+])(?:(?P<whole>\d{{1,9}}) (?=\d+/\d))?"
-    rf"(?P<digits>{DIGITS})(?: ?/ ?(?P<denominator>{DIGITS}))?"
-    r"(?:(?:e| ?[*x] ?10\^)(?P<exponent>[-+]?\d{1,3})(?!\d))?"
-    rf"(?: (?P<scale>{'|'.join(SCALES)}))?(?: ?(?P<unit>{UNIT}))?",
-    re.IGNORECASE | re.ASCII,
+    r"[-+]?(?=\.?\d)\d{0,400}(?:/0*[1-9]\d{0,400}|(?:\.\d{0,400})?(?:e[-+]?\d{1,3})?)"
 )
 NUMBER_WORDS = (
-    *("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"),
-    *("eleven", "twelve", "thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen"),
-    *("nineteen", "twenty"),
+    "zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|thirteen|fourteen|fifteen"
+    "|sixteen|seventeen|eighteen|nineteen|twenty"
 )
-# Maps each LaTeX pattern to its replacement, so that `NUMBER` can match a number in LaTeX.
-LATEX_NOTATION = {
-    r"(?<=\d)\s*(?=\\[dt]?frac)": " ",
-    r"\\[dt]?frac\{(-?[\d.]+)\}\{([\d.]+)\}": r"\1/\2",
-    r"\\[dt]?frac(\d)(\d)": r"\1/\2",
-    r"\\(?:text|mathrm)\{ ?([^{}]*)\} ?": r" \1 ",
-    r"\{,\}|,\\!": ",",
-    r"\\[,;!]": "",
-    r"\\(?:times|cdot)\b|\u00d7": "*",
-    r"\^\{?\\circ\}?": "°",
-    r"\^\{([-+]?\d+)\}": r"^\1",
-    r"\\([$%])": r"\1",
-    r"\u2212|\b(?:negative) (?=\d)": "-",
+SCALES = {"thousand": "e3", "million": "e6", "billion": "e9"}
+CURRENCIES = {"$": "dollar", "€": "euro", "£": "pound"}
+# Maps each pattern to its replacement, in order, so that a quantity has one notation.
+NOTATION = {
+    r" ?\\(?:text|mathrm|mbox)\{ ?([^{}]*?) ?\}": r" \1",
+    r"\\[,;!]|\\(?=[$%])|\{(?=,\})|(?<=\{,)\}": "",
+    r"\u2212|\bnegative ": "-",
+    r" ?\^\{?\\circ\}?| degrees?$": "°",
+    r" percent$": "%",
+    r"(?<![\d,.(\[{])\d{1,3}(?:,\d{3})+(?![\d)\]])": lambda match: match[0].replace(",", ""),
+    r"^(-?)([$€£]) ?(-?[\d.]+(?: \w+illion)?)$": lambda m: f"{m[1]}{m[3]} {CURRENCIES[m[2]]}",
+    rf"(?<=\d) ({'|'.join(SCALES)})\b": lambda match: SCALES[match[1]],
+    rf"^({NUMBER_WORDS})$": lambda match: str(NUMBER_WORDS.split("|").index(match[1])),
+    r"^(-?)\\[dt]?frac\{(\d+)\}\{(\d+)\}(?=$| (?!mg)[a-z]{2})": r"\1\2/\3",
+    r"^(-?\d+) (\d+)/(\d+)": r"\1\\frac{\2}{\3}",
+    r"(?:\\?sqrt|\u221a) ?(?:\(([^()]*)\)|(\d+))": r"\\sqrt{\1\2}",
+    r"(?<![\\a-z])(pi|sin|cos|tan|log|ln)\b|\u03c0": lambda match: f"\\{match[1] or 'pi'} ",
+    r"\*\*": "^",
+    r"\u00d7": "*",
 }
-BIT_STRING = re.compile(r"0[01]{3,}")  # Its leading zeros are significant, unlike in AIME's "025".
 MEMBERSHIP = re.compile(r"\w+ is an? (\w+)")  # ProsQA's answers.
-FORMULA_SYMBOL = re.compile(r"\\[a-zA-Z]|\^|\$.*\$")
-MAX_FORMULA_LENGTH, FORMULA_TIMEOUT_SECONDS = 300, 5
-
-
-class Number(NamedTuple):
-    value: Fraction
-    unit: str  # In the singular, or "".
-
-
-def simplify_latex(text: str) -> str:
-    """Rewrites LaTeX's fractions, separators, powers and symbols as plain text."""
-    for pattern, replacement in () if text.isalnum() else LATEX_NOTATION.items():
-        text = re.sub(pattern, replacement, text)
-    return text
+# Matches the "x =" and the "2 + 3 =" of "x = 2 + 3 = 5", but not the left side of "2x = 10".
+LEFT_SIDE = re.compile(
+    r"(?:^|(?<=,))(?: *(?:\\?[a-z]+(?:_\S+|\(\w\))?|(?:[-+*/^$.()\d ]|,\d{3}|\\times)+) ?= *)+"
+)
+OPTION_LINE = re.compile(r"^\(?([A-Za-z]{1,2}|\d) ?[).] (.+)$", re.MULTILINE)
+INLINE_LABEL = re.compile(r"(?: ?[,;] ?|\s)\(?([A-Za-z])(?: ?\) ?|[.:] )")
+FORMULA_SYMBOL = re.compile(r"\\[a-z]|[\^=<>]|\d!|\b\d*[a-z] ?[-+*/]|[-+*/] ?\d*[a-z]\b")
+# Math-Verify would misread these: "seat" as a product that equals "east", and "3 4" as 7.
+NON_FORMULA = re.compile(
+    r"(?<![\\a-z])(?!\w*matrix)[a-z]{3}|['$]|boxed|dots|\.\.|quad|mod|\d_|(?<![_^])\d\\? \d"
+)
+MAX_FORMULA_LENGTH, FORMULA_TIMEOUT_SECONDS, FORMULA_DIGITS = 300, 5, 100
 
 
 @functools.lru_cache(maxsize=2**16)
 def normalize_text(text: str) -> str:
     """Removes case, markup, outer quotes and brackets, a leading article and a final period."""
-    text, previous = unicodedata.normalize("NFC", find_last_box(text) or text), None
+    text, previous = unicodedata.normalize("NFC", text), None
     while text != previous:
-        previous, text = text, strip_markup(text).removesuffix(".").removesuffix("!")
-        if enclosed := re.fullmatch(r"""["'“]([^"“”]+)["'”]|\((\w)\)""", text):
-            text = enclosed[1] or enclosed[2]
+        previous, text = text, re.sub(r"(?<!\.)\.$|(?<=[^\W\d]{2})!$", "", strip_markup(text))
+        if enclosed := re.fullmatch(r"""["'“]([^"“”]+)["'”]|\((\w)\)|\\boxed\{(.+)\}""", text):
+            text = enclosed[enclosed.lastindex or 0]
     text = " ".join(text.casefold().split())
     return re.sub(r"^(?:an?|the) (?=[^\W\d]{2})", "", text) or previous
 
 
 @functools.lru_cache(maxsize=2**16)
-def parse_number(text: str) -> Number | None:
-    """Returns None unless all of `text` is one number. A unit or a bracketed note may follow."""
-    text = re.sub(
-        r"^[a-z] ?= ?| \([^\W\d][^()]*\)$",
-        "",
-        " ".join(simplify_latex(normalize_text(text)).split()),
-    )
-    if text in NUMBER_WORDS:
-        return Number(Fraction(NUMBER_WORDS.index(text)), "")
-    if not (match := NUMBER.fullmatch(text)) or BIT_STRING.fullmatch(text):
-        return None
-    numerator, denominator = (
-        Fraction((match[name] or "1").replace(",", "")) for name in ("digits", "denominator")
-    )
-    if not denominator:
-        return None
-    value = int(match["whole"] or 0) + numerator / denominator
-    value *= Fraction(10) ** int(match["exponent"] or 0) * SCALES.get(match["scale"], 1)
-    unit = (match["unit"] or "").replace("percent", "%").removesuffix("s")
-    return Number(-value if "-" in match["sign"] else value, unit)
+def split_unit(text: str) -> tuple[str, str]:
+    """Returns `text` in a standard notation without its unit, and the unit in the singular."""
+    text = normalize_text(text)
+    for pattern, replacement in () if text.isdigit() else NOTATION.items():
+        text = re.sub(pattern, replacement, text).strip()  # type: ignore[call-overload]
+    quantity = QUANTITY.fullmatch(text) if len(text) <= MAX_FORMULA_LENGTH else None
+    return (quantity[1].strip(), quantity[2]) if quantity else (text, "")
+
+
+def parse_number(text: str) -> Fraction | None:
+    """Returns None unless all of `text` is one number, with any unit. "0011" is a bit string."""
+    value = split_unit(text)[0]
+    is_number = NUMBER.fullmatch(value) and not re.fullmatch(r"0[01]{3,}", value)
+    return Fraction(value) if is_number else None
+
+
+def parse_options(example: Example) -> dict[str, str]:
+    """Returns each option's text by its label, if the gold answer is one of the listed options."""
+    options = {label.upper(): text for label, text in OPTION_LINE.findall(example.question)}
+    if len(options) < 2:
+        _, *parts = INLINE_LABEL.split(example.question)
+        labels = "".join(parts[::2]).upper()
+        if sequence := re.search(r"AB(?:C(?:D(?:EF?G?H?I?J?)?)?)?", labels):
+            texts = [text.partition("\n")[0] for text in parts[1::2][sequence.start() :]]
+            options = dict(zip(sequence[0], texts, strict=False))
+    return options if len(options) > 1 and find_option(example.answer, options) else {}
+
+
+def find_option(answer: str, options: dict[str, str]) -> str | None:
+    """Returns the label of the only option that all of `answer` names: by label, text or both."""
+    answer = re.sub(r"(?i)^(?:option|choice) (?=\(?\w\b)", "", strip_markup(answer))
+    if (label := normalize_text(answer).strip("() ").upper()) in options:
+        return label
+    labels = set()
+    for label, text in options.items():
+        unlabelled = re.sub(rf"(?i)^\(?{label} ?[).:] ?(?=.)| \({label}\)$", "", answer)
+        if any(are_equivalent(candidate, text) for candidate in {answer, unlabelled}):
+            labels.add(label)
+    return labels.pop() if len(labels) == 1 else None
 
 
 def get_canonical_form(answer: str) -> Fraction | str:
     """Returns a value that is equal for all spellings of `answer`, for counting votes."""
-    number = parse_number(answer)
-    return number.value if number else normalize_text(answer)
-
-
-def is_formula(text: str) -> bool:
-    """Returns whether `text` is a LaTeX formula, and neither a word nor a number.
-
-    A LaTeX parser would take \\text{seat} for a product of four variables.
-    """
-    is_word = re.fullmatch(r"[a-z ]{2,}", normalize_text(text))
-    return bool(FORMULA_SYMBOL.search(text)) and not (is_word or parse_number(text))
+    number = parse_number(LEFT_SIDE.sub("", normalize_text(answer)))
+    return normalize_text(answer) if number is None else number
 
 
 def are_equivalent(answer: str, gold: str, tolerance: Fraction = Fraction(0)) -> bool:
     """Compares `answer` with `gold`. Numbers may differ by `tolerance`, absolute and relative."""
+    if ("=" in answer) != ("=" in gold):
+        answer, gold = (LEFT_SIDE.sub("", normalize_text(text)) for text in (answer, gold))
+    gold = re.sub(r"^([\d.]+) \([a-z ]+\)$", r"\1", gold)  # As in "9 (apples)".
+    (answer, answer_unit), (gold, gold_unit) = split_unit(answer), split_unit(gold)
+    if (answer_unit and gold_unit and answer_unit != gold_unit) or ("=" in answer) != ("=" in gold):
+        return False
     if _compact_text(answer) == _compact_text(gold):
         return True
     actual, expected = parse_number(answer), parse_number(gold)
-    if actual and expected:
-        has_other_unit = actual.unit and expected.unit and actual.unit != expected.unit
-        return not has_other_unit and _are_close(actual.value, expected.value, tolerance)
-    if membership := MEMBERSHIP.fullmatch(normalize_text(gold)):
-        return normalize_text(answer) == membership[1]
-    needs_algebra = is_formula(answer if expected else gold)
-    return needs_algebra and _are_equal_formulas(answer, gold)
+    if actual is not None and expected is not None:
+        # A repeating decimal, such as 1/3, also equals itself rounded to six digits or more.
+        if bool(10**400 % actual.denominator) != bool(10**400 % expected.denominator):
+            tolerance = max(tolerance, Fraction(5, 10**6))
+        return actual == expected or abs(actual - expected) < tolerance * min(abs(expected), 1)
+    if membership := MEMBERSHIP.fullmatch(gold):
+        return answer == membership[1]
+    both = f"{answer}\n{gold}"
+    # Math-Verify reads a list as a set, which would make "4, 4" equal to "4".
+    if answer.count(",") != gold.count(",") and not re.search(r"\\pm|[<>]|\\[lg]eq?\b", both):
+        return False
+    is_mathematics = FORMULA_SYMBOL.search(both) and not NON_FORMULA.search(both)
+    return bool(is_mathematics) and _are_equal_formulas(answer, gold)
 
 
 def _compact_text(text: str) -> str:
-    """Normalizes `text`, removes the spaces around operators, and maps true to yes."""
-    text = re.sub(r" ?([-+*/^=,()]) ?", r"\1", normalize_text(text))
+    """Removes the spaces around operators, and maps true to yes."""
+    text = re.sub(r" ?([-+*/^=,:()]) ?", r"\1", text)
     return {"true": "yes", "false": "no"}.get(text, text)
 
 
-def _are_close(actual: Fraction, expected: Fraction, tolerance: Fraction) -> bool:
-    """Returns whether `actual` equals `expected` within `tolerance`, both absolute and relative.
-
-    A repeating decimal, such as 1/3, also equals itself rounded to six digits or more.
-    """
-    if any(10**400 % value.denominator for value in (actual, expected)):
-        tolerance = max(tolerance, Fraction(5, 10**6))
-    return actual == expected or abs(actual - expected) < tolerance * min(
-        Fraction(1), abs(expected)
-    )
-
-
 def _are_equal_formulas(answer: str, gold: str) -> bool:
-    """Compares LaTeX symbolically, with Hugging Face's Math-Verify."""
-    if not answer or max(len(answer), len(gold)) > MAX_FORMULA_LENGTH:
+    """Compares two formulas exactly, with Hugging Face's Math-Verify."""
+    if max(len(answer), len(gold)) > MAX_FORMULA_LENGTH:
         return False
     math_verify = importlib.import_module("math_verify")  # It loads SymPy, which takes a second.
     # Its timeout is a signal, which only the main thread can receive.
     is_main_thread = threading.current_thread() is threading.main_thread()
     timeout = FORMULA_TIMEOUT_SECONDS if is_main_thread else None
-    expected, actual = (
-        math_verify.parse(
-            rf"\boxed{{{strip_markup(text.rstrip('.'))}}}",
-            [math_verify.LatexExtractionConfig()],
-            extraction_mode="first_match",
-            parsing_timeout=timeout,
+    config = math_verify.LatexExtractionConfig(  # Its `units` would drop the "h" of "\pi h".
+        normalization_config=math_verify.LatexNormalizationConfig(
+            units=False, malformed_operators=True
         )
-        for text in (gold, answer)
     )
-    return bool(math_verify.verify(expected, actual, timeout_seconds=timeout))
+    expected, actual = (
+        math_verify.parse(f"$${formula}$$", [config], "no_fallback", "first_match", timeout)
+        for formula in map(_replace_decimals, (gold, answer))
+    )
+    if not math_verify.verify(expected, actual, 6, FORMULA_DIGITS, timeout_seconds=timeout):
+        return False
+    # It also equates any two very small numbers, and any two equations without a real solution.
+    if all(getattr(x, "is_number", False) for x in expected + actual):
+        return expected[0].doit().equals(actual[0].doit()) is not False
+    sides = [(x.lhs - x.rhs).doit() for x in expected + actual if getattr(x, "is_Equality", False)]
+    return len(sides) < 2 or bool((sides[0] / sides[1]).simplify().is_number)
+
+
+def _replace_decimals(formula: str) -> str:
+    """Rewrites decimals as fractions, since Math-Verify would round them to six places."""
+    decimal, fraction = r"\d*\.?\d+e[-+]?\d{1,3}\b|\d*\.\d+", r"{{\frac{{{}}}{{{}}}}}".format
+    return re.sub(decimal, lambda match: fraction(*Fraction(match[0]).as_integer_ratio()), formula)

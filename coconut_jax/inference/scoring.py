@@ -2,15 +2,16 @@
 
 import collections
 import dataclasses
+import math
 import re
-import statistics
 from collections.abc import Hashable, Iterable, Sequence
 from fractions import Fraction
 
 from coconut_jax.data.example import Example
 from coconut_jax.data.tasks.named import NAMED_DATASETS
-from coconut_jax.inference.equivalence import are_equivalent, get_canonical_form
-from coconut_jax.inference.extraction import find_option, parse_options
+from coconut_jax.inference import equivalence
+from coconut_jax.inference.extraction import extract_answer
+from coconut_jax.runtime.errors import CoconutError
 from coconut_jax.tokens.layout import ANSWER_MARK
 
 # A SentencePiece tokenizer decodes each line with a leading space.
@@ -40,12 +41,13 @@ class Scorer:
         return (answer if before else text.split(ANSWER_MARK, 1)[-1]).strip()
 
     def is_correct(self, answer: str, example: Example) -> bool:
-        if options := parse_options(example):
-            return find_option(answer, options) == find_option(example.answer, options)
-        return are_equivalent(answer, example.answer, self.tolerance)
+        if options := equivalence.parse_options(example):
+            expected = equivalence.find_option(example.answer, options)
+            return equivalence.find_option(answer, options) == expected
+        return equivalence.are_equivalent(answer, example.answer, self.tolerance)
 
     def get_canonical_form(self, answer: str) -> Hashable:
-        return get_canonical_form(answer)
+        return equivalence.get_canonical_form(answer)
 
     def find_most_frequent(self, answers: Iterable[str]) -> tuple[str, int]:
         """Returns the most frequent of `answers`, and its count. The earliest wins a tie.
@@ -62,10 +64,8 @@ class Scorer:
 
     def compute_baseline(self, examples: Sequence[Example]) -> float:
         """Returns the higher accuracy on `examples` of the majority answer and a random option."""
-        majority = self.find_most_frequent(example.answer for example in examples)[1] / len(
-            examples
-        )
-        return max(majority, statistics.fmean(map(_compute_chance_accuracy, examples)))
+        _, count = self.find_most_frequent(example.answer for example in examples)
+        return max(count, math.fsum(map(_compute_chance_accuracy, examples))) / len(examples)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,9 +106,25 @@ def choose_scorer(dataset: str, is_trained: bool = True) -> Scorer:
     return PaperScorer() if is_trained and dataset in NAMED_DATASETS else DEFAULT_SCORER
 
 
+def score_reply(reply: str, gold: str | float, question: str = "") -> bool | None:
+    r"""Returns whether the first answer that `reply` marks is `gold`, or None if it marks none.
+
+    The marks are "The answer is", "Answer:", \boxed{}, <answer>, "####" and "###". If `question`
+    lists options, an option's label and its text are equivalent.
+
+    Example:
+        print(coconut_jax.score_reply("3 / 4 = 0.75. The answer is 0.75.", "3/4"))
+    """
+    if not (isinstance(reply, str) and isinstance(question, str)) or gold is None:
+        raise CoconutError("score_reply needs strings as reply and question, and a gold answer.")
+    example = Example(question, (), str(gold))
+    answer = extract_answer(reply, example)
+    return None if answer is None else DEFAULT_SCORER.is_correct(answer, example)
+
+
 def _compute_chance_accuracy(example: Example) -> float:
     """Returns the expected accuracy of a random option of `example`, or 0 if it has no options."""
-    if options := parse_options(example):
+    if options := equivalence.parse_options(example):
         return 1 / len(options)
     alternatives = FINAL_ALTERNATIVES.search(example.question[-200:].casefold())
     words = set(re.findall(r"\w+", example.answer.casefold()))

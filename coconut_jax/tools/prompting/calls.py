@@ -45,24 +45,30 @@ CompleteCalls = Callable[[Sequence[Call]], list[Completion]]
 Dialogue = Generator[Call, list[str], str]
 
 
-def run_dialogues(
-    dialogues: Sequence[Dialogue], complete_calls: CompleteCalls
-) -> list[tuple[str, list[Completion]]]:
-    """Runs `dialogues` to their end, and returns the answer and the completions of each.
+class Transcript(NamedTuple):
+    """The result of one `Dialogue`."""
+
+    answer: str
+    calls: list[Call]
+    completions: list[Completion]  # One per call.
+
+
+def run_dialogues(dialogues: Sequence[Dialogue], complete_calls: CompleteCalls) -> list[Transcript]:
+    """Runs `dialogues` to their end.
 
     The pending calls of all dialogues go to `complete_calls` together, so that they can be batched.
     """
-    answers = [""] * len(dialogues)
-    completions: list[list[Completion]] = [[] for _ in dialogues]
+    transcripts = [Transcript("", [], []) for _ in dialogues]
     pending = {index: next(dialogue) for index, dialogue in enumerate(dialogues)}
     while pending:
-        completed = dict(zip(pending, complete_calls(list(pending.values())), strict=True))
+        completed = zip(pending.items(), complete_calls(list(pending.values())), strict=True)
         pending = {}
-        for index, completion in completed.items():
-            completions[index].append(completion)
+        for (index, call), completion in completed:
+            transcripts[index].calls.append(call)
+            transcripts[index].completions.append(completion)
             try:
                 if completion.texts:
                     pending[index] = dialogues[index].send(completion.texts)
             except StopIteration as stop:
-                answers[index] = stop.value
-    return list(zip(answers, completions, strict=True))
+                transcripts[index] = transcripts[index]._replace(answer=stop.value)
+    return transcripts

@@ -7,11 +7,11 @@ import collections
 import dataclasses
 import re
 import textwrap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 from coconut_jax.data.example import Example
 from coconut_jax.inference.equivalence import parse_number
-from coconut_jax.inference.extraction import extract_answer
+from coconut_jax.inference.extraction import extract_answer, truncate_at_next_question
 from coconut_jax.inference.scoring import Scorer
 from coconut_jax.tools.prompting.calculator import evaluate_program
 from coconut_jax.tools.prompting.calls import MAX_NEW_TOKENS, Call, Dialogue, SoftThinking
@@ -30,16 +30,13 @@ MAX_SUBQUESTIONS = 5  # For `least_to_most`.
 class PromptingTask:
     """One example, and the settings for prompting the model with it."""
 
-    example: Example  # Its gold answer is used only to choose the type of answer to extract.
+    example: Example  # The model never sees its gold answer, whose form delimits an answer's span.
     scorer: Scorer
     shots: Sequence[Example]  # The solved examples that the few-shot methods put in the prompt.
     samples: int
     max_new_tokens: int = MAX_NEW_TOKENS
     soft_thinking: SoftThinking | None = None
     enable_thinking: bool = False  # Whether the chat template lets the model think.
-
-    def extract_answer(self, reply: str) -> str:
-        return extract_answer(reply, self.example)
 
     def make_few_shot_call(self, question: str) -> Call:
         few_shot_pairs = [
@@ -49,53 +46,67 @@ class PromptingTask:
 
 
 def direct(task: PromptingTask, question: str) -> Dialogue:
-    (text,) = yield _make_answer_call(task, question, "")
-    return task.extract_answer(f"{ANSWER_PHRASE} {text}")
+    return _complete_answer_phrase(task, Call(question, begun=ANSWER_PHRASE))
 
 
-def _make_answer_call(task: PromptingTask, request: str, reasoning: str) -> Call:
-    reply_prefix = f"{reasoning}\n{ANSWER_PHRASE}".lstrip()
-    return Call(
-        request,
-        begun=reply_prefix,
-        limit=NUMBER_TOKEN_LIMIT if parse_number(task.example.answer) else 2 * NUMBER_TOKEN_LIMIT,
+def _complete_answer_phrase(task: PromptingTask, call: Call) -> Dialogue:
+    """Returns the answer with which the model continues `call.begun` after its `ANSWER_PHRASE`."""
+    limit = NUMBER_TOKEN_LIMIT * (2 if parse_number(task.example.answer) is None else 1)
+    (text,) = yield Call(call.request, call.examples, call.begun, limit)
+    return extract_answer(f"{ANSWER_PHRASE} {text.lstrip(': ')}", task.example) or ""
+
+
+def _ask_for_answer(task: PromptingTask, call: Call, reply: str) -> Dialogue:
+    """Makes an answer call, which appends `ANSWER_PHRASE` to the model's `reply` to `call`."""
+    reasoning = call.begun + (
+        truncate_at_next_question(reply, task.example.question).rstrip() or reply
     )
+    return _complete_answer_phrase(task, call._replace(begun=f"{reasoning}\n{ANSWER_PHRASE}"))
+
+
+def is_answer_call(call: Call) -> bool:
+    return call.begun.endswith(f"\n{ANSWER_PHRASE}")
+
+
+def _read_answer(task: PromptingTask, call: Call, reply: str) -> Dialogue:
+    """Returns the answer that `reply` marks, or else makes an answer call."""
+    return extract_answer(reply, task.example) or (yield from _ask_for_answer(task, call, reply))
+
+
+def _vote_on_replies(
+    task: PromptingTask,
+    call: Call,
+    get_answer: Callable[[PromptingTask, Call, str], Dialogue] = _read_answer,
+) -> Dialogue:
+    """Makes `call`, and returns the most frequent answer among its replies."""
+    answers = []
+    for reply in (yield call):
+        if answer := (yield from get_answer(task, call, reply)):
+            answers.append(answer)
+    return task.scorer.find_most_frequent(answers)[0] if answers else ""
 
 
 def zero_shot_cot(task: PromptingTask, question: str) -> Dialogue:
-    return _reason_and_answer(task, Call(question, begun=REASONING_CUE, limit=task.max_new_tokens))
+    call = Call(question, begun=REASONING_CUE, limit=task.max_new_tokens)
+    return _vote_on_replies(task, call, _ask_for_answer)
 
 
 def soft_thinking(task: PromptingTask, question: str) -> Dialogue:
     """`zero_shot_cot` with soft reasoning. With several samples, their answers vote."""
     cue = "" if task.enable_thinking else REASONING_CUE  # A cue would keep <think> from opening.
     call = Call(question, begun=cue, limit=task.max_new_tokens, samples=task.samples)
-    return _reason_and_answer(task, call._replace(soft_thinking=task.soft_thinking))
-
-
-def _reason_and_answer(task: PromptingTask, call: Call) -> Dialogue:
-    answers = []
-    for reasoning in (yield call):
-        (text,) = yield _make_answer_call(task, call.request, call.begun + reasoning)
-        answers.append(task.extract_answer(f"{ANSWER_PHRASE} {text}"))
-    return _find_majority(task, answers)
-
-
-def _find_majority(task: PromptingTask, answers: Iterable[str]) -> str:
-    nonempty_answers = list(filter(None, answers))
-    return task.scorer.find_most_frequent(nonempty_answers)[0] if nonempty_answers else ""
+    return _vote_on_replies(task, call._replace(soft_thinking=task.soft_thinking), _ask_for_answer)
 
 
 def few_shot_cot(task: PromptingTask, question: str) -> Dialogue:
-    (text,) = yield task.make_few_shot_call(question)
-    return task.extract_answer(text)
+    return _vote_on_replies(task, task.make_few_shot_call(question))
 
 
 def self_consistency(task: PromptingTask, question: str) -> Dialogue:
-    texts = yield task.make_few_shot_call(question)._replace(
-        samples=task.samples, temperature=SAMPLING_TEMPERATURE
+    call = task.make_few_shot_call(question)
+    return _vote_on_replies(
+        task, call._replace(samples=task.samples, temperature=SAMPLING_TEMPERATURE)
     )
-    return _find_majority(task, map(task.extract_answer, texts))
 
 
 def self_ask(task: PromptingTask, question: str) -> Dialogue:
@@ -114,14 +125,7 @@ def self_ask(task: PromptingTask, question: str) -> Dialogue:
         begun="Smaller questions will help:",
         limit=task.max_new_tokens,
     )
-    (text,) = yield call
-    if ANSWER_PHRASE not in text:
-        text += f"\n{ANSWER_PHRASE}"
-        (answer_text,) = yield call._replace(
-            begun=call.begun + text, limit=NUMBER_TOKEN_LIMIT, stops=("\n",)
-        )
-        text += answer_text
-    return task.extract_answer(text)
+    return _vote_on_replies(task, call)
 
 
 def least_to_most(task: PromptingTask, question: str) -> Dialogue:
@@ -153,14 +157,15 @@ def least_to_most(task: PromptingTask, question: str) -> Dialogue:
         )
     context = question
     for subquestion in (*subquestions, _get_last_sentence(question)):
-        (text,) = yield Call(
+        call = Call(
             f"{context}\nNow: {subquestion}",
             tuple(few_shot_pairs),
             limit=4 * NUMBER_TOKEN_LIMIT,
             stops=("\n\n",),
         )
+        (text,) = yield call
         context += f"\n{subquestion} {text.strip()}"
-    return task.extract_answer(text)
+    return (yield from _read_answer(task, call, text))
 
 
 def pal(task: PromptingTask, question: str) -> Dialogue:
@@ -203,7 +208,8 @@ def tree_of_thoughts(task: PromptingTask, question: str) -> Dialogue:
         samples=CANDIDATE_COUNT,
         temperature=SAMPLING_TEMPERATURE,
     )
-    return task.extract_answer((yield from _select_by_vote(question, "solution", solutions)))
+    solution = yield from _select_by_vote(question, "solution", solutions)
+    return (yield from _read_answer(task, Call(request), solution))
 
 
 def _select_by_vote(question: str, candidate_type: str, candidates: Sequence[str]) -> Dialogue:

@@ -34,12 +34,13 @@ from coconut_jax.tools.prompting.call_cache import CallCache
 from coconut_jax.tools.prompting.calls import MAX_NEW_TOKENS, SoftThinking, run_dialogues
 from coconut_jax.tools.prompting.exemplars import EXEMPLARS
 from coconut_jax.tools.prompting.generator import TextGenerator
-from coconut_jax.tools.prompting.methods import PROMPTING_METHODS, PromptingTask
+from coconut_jax.tools.prompting.methods import PROMPTING_METHODS, PromptingTask, is_answer_call
 from coconut_jax.training.presets import get_preset
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SHOT_COUNT = 8  # The number of training examples in a few-shot prompt.
 DEFAULT_SAMPLE_COUNT = 40  # For self_consistency.
+MAX_THINKING_TOKENS = 4096  # The default token limit of a reply that begins with <think>.
 
 
 class PromptResults(Summary):
@@ -53,6 +54,7 @@ class PromptResults(Summary):
     split: str
     device: str
     calls: float  # Each sample counts as one call.
+    answer_calls: float  # Those of `calls` that ask for the answer to an earlier reply.
     prompt_tokens: float
     too_long: int  # The number of questions that exceed the context length. They count as wrong.
     left_out: int  # The number of questions that `exclude` removed.
@@ -71,7 +73,7 @@ def prompt(
     split: str | None = None,
     eval_examples: int | None = None,
     samples: int | None = None,
-    max_new_tokens: int = MAX_NEW_TOKENS,
+    max_new_tokens: int | None = None,
     enable_thinking: bool = False,
     soft_tokens: int | None = None,
     cold_stop: int | None = None,
@@ -93,7 +95,8 @@ def prompt(
         split: By default, the test split, or all examples if `dataset` is a single file.
         samples: The number of samples for self_consistency. By default, 40. For
             soft_thinking with `gumbel_temperature`, by default 1.
-        max_new_tokens: The token limit of a full reply.
+        max_new_tokens: The token limit of a full reply. By default, 192, or 4,096 with
+            `enable_thinking`.
         enable_thinking: Sets the `enable_thinking` option of a chat template such as Qwen3's.
         soft_tokens, cold_stop, gumbel_temperature: For soft_thinking. See docs/prompting.md.
         preset: "tiny" selects the small variant of a generated data set.
@@ -108,6 +111,7 @@ def prompt(
     require_in_range("eval_examples", eval_examples, 1)
     require_in_range("samples", samples, 1, MAX_SAMPLES)
     require_in_range("max_new_tokens", max_new_tokens, 1, 32_768)
+    max_new_tokens = max_new_tokens or (MAX_THINKING_TOKENS if enable_thinking else MAX_NEW_TOKENS)
     require_in_range("seed", seed, 0, MAX_SEED)
     soft_thinking = _create_soft_thinking(method, soft_tokens, cold_stop, gumbel_temperature)
     if samples and method != "self_consistency" and not gumbel_temperature:
@@ -159,7 +163,7 @@ def prompt(
                 "answer": answer,
                 "texts": [completion.texts for completion in completions],
             }
-            for example, (answer, completions) in zip(examples, outcomes, strict=True)
+            for example, (answer, _, completions) in zip(examples, outcomes, strict=True)
         ]
         storage.write_atomically(
             output_directory / "predictions.jsonl", format_json_lines(predictions)
@@ -168,9 +172,9 @@ def prompt(
 
     def compute_mean(get_value: Any) -> float:
         """Sums `get_value` over each question's completions, and averages over the questions."""
-        return statistics.fmean(sum(map(get_value, completions)) for _, completions in outcomes)
+        return statistics.fmean(sum(map(get_value, completions)) for *_, completions in outcomes)
 
-    if too_long_count := sum(not completions[-1].texts for _, completions in outcomes):
+    if too_long_count := sum(not completions[-1].texts for *_, completions in outcomes):
         notes.append(
             f"{too_long_count:,} question(s) exceed the model's context length, and count as wrong."
         )
@@ -179,7 +183,7 @@ def prompt(
             completion.new_tokens == max_new_tokens * len(completion.texts) > 0
             for completion in completions
         )
-        for _, completions in outcomes
+        for *_, completions in outcomes
     ):
         notes.append(f"{truncated_count:,} question(s) have a reply that reached --max_new_tokens.")
     return PromptResults(
@@ -198,6 +202,7 @@ def prompt(
         new_tokens=compute_mean(lambda completion: completion.new_tokens),
         prompt_tokens=compute_mean(lambda completion: completion.prompt_tokens),
         calls=compute_mean(lambda completion: len(completion.texts)),
+        answer_calls=statistics.fmean(sum(map(is_answer_call, calls)) for _, calls, _ in outcomes),
         seconds_per_question=compute_mean(lambda completion: completion.seconds),
         too_long=too_long_count,
         majority=scorer.compute_baseline(examples),

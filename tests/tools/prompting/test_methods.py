@@ -9,7 +9,7 @@ from coconut_jax.inference.scoring import DEFAULT_SCORER
 from coconut_jax.tools.prompting.calculator import evaluate_program
 from coconut_jax.tools.prompting.calls import Completion, run_dialogues
 from coconut_jax.tools.prompting.exemplars import EXEMPLARS
-from coconut_jax.tools.prompting.methods import PROMPTING_METHODS, PromptingTask
+from coconut_jax.tools.prompting.methods import PROMPTING_METHODS, PromptingTask, is_answer_call
 
 QUESTION = "Ann has 3 hats. She buys 4. How many has she?"
 TASK = PromptingTask(
@@ -31,13 +31,13 @@ def run_scripted_method(method, *script, task=TASK):
         assert len(texts) in (0, batch[0].samples)
         return [Completion(texts, 1, 1, 0)]
 
-    ((answer, _),) = run_dialogues([PROMPTING_METHODS[method](task, QUESTION)], complete_calls)
+    ((answer, *_),) = run_dialogues([PROMPTING_METHODS[method](task, QUESTION)], complete_calls)
     assert not replies
     assert all(QUESTION in call.request for call in calls)
     return answer, calls
 
 
-def test_direct_takes_the_first_number():
+def test_direct_continues_the_answer_phrase():
     answer, (call,) = run_scripted_method("direct", " 1,207, not 5")
     assert (answer, call.examples, call.temperature) == ("1,207", (), 0)
 
@@ -48,17 +48,28 @@ def test_zero_shot_cot_repeats_its_reasoning_and_then_asks_for_the_answer():
     assert second.begun.startswith(f"{first.begun} 3 + 4 = 7.\n")
 
 
+def test_few_shot_cot_takes_the_first_marked_answer():
+    answer, (call,) = run_scripted_method("few_shot_cot", "The answer is 1. So the answer is 9.")
+    assert (answer, call.examples) == ("1", (("1 + 1?", "Add them.\nThe answer is 2"),))
+
+
 @pytest.mark.parametrize(
-    ("text", "expected"),
+    ("method", "earlier_replies", "sample_count"),
     [
-        ("The answer is 1. So the answer is -7.5 of 9", "-7.5"),
-        ("It is 9, less 2", "2"),
-        ("No idea", ""),
+        ("few_shot_cot", [], 1),
+        ("self_ask", [], 1),
+        ("least_to_most", [" No part"], 1),
+        ("tree_of_thoughts", [["Plan"] * 5, [" 1"] * 5], 5),
     ],
 )
-def test_few_shot_cot_takes_the_number_after_the_last_phrase_or_else_the_last(text, expected):
-    answer, (call,) = run_scripted_method("few_shot_cot", text)
-    assert (answer, call.examples) == (expected, (("1 + 1?", "Add them.\nThe answer is 2"),))
+def test_an_unmarked_reply_gets_an_answer_call_without_the_question_that_it_invents(
+    method, earlier_replies, sample_count
+):
+    replies = ["It is 9, less 2.\nQuestion: And 6?\nThe answer is 6"] * sample_count
+    votes = [[" 1"] * 5] if method == "tree_of_thoughts" else []
+    answer, calls = run_scripted_method(method, *earlier_replies, replies, *votes, " 7.")
+    assert (answer, [call for call in calls if is_answer_call(call)]) == ("7", calls[-1:])
+    assert calls[-1].begun.endswith("It is 9, less 2.\nThe answer is")
 
 
 def test_an_answer_may_be_a_sentence():
@@ -74,8 +85,10 @@ def test_an_answer_may_be_a_sentence():
 
 
 def test_self_consistency_votes_by_value_ignores_empty_answers_and_breaks_ties_by_order():
-    assert run_scripted_method("self_consistency", ["8", "7", "?", "7.0", "?"])[0] in ("7", "7.0")
-    assert run_scripted_method("self_consistency", ["?", "8", "7", "7", "8"])[0] == "8"
+    replies = ["#### 8", "#### 7", "?", "So 7", "?"]
+    assert run_scripted_method("self_consistency", replies, "", " 7.0", "")[0] in ("7", "7.0")
+    replies = ["?", "#### 8", "#### 7", "#### 7", "#### 8"]
+    assert run_scripted_method("self_consistency", replies, "")[0] == "8"
 
 
 def test_self_ask_appends_the_answer_phrase_only_if_it_is_missing():
@@ -87,7 +100,7 @@ def test_self_ask_appends_the_answer_phrase_only_if_it_is_missing():
 
 def test_least_to_most_answers_the_subquestions_in_order_and_the_question_last():
     answer, calls = run_scripted_method(
-        "least_to_most", " First?\n- Second?\n- First?\nNo part", "3.", "4.", "So 7"
+        "least_to_most", " First?\n- Second?\n- First?\nNo part", "3.", "4.", "The answer is 7"
     )
     assert answer == "7"
     assert calls[-1].request == f"{QUESTION}\nFirst? 3.\nSecond? 4.\nNow: How many has she?"
@@ -136,7 +149,7 @@ def test_the_calls_of_unfinished_dialogues_are_batched():
     outcomes = run_dialogues(
         [PROMPTING_METHODS["self_ask"](TASK, q) for q in questions], complete_calls
     )
-    assert (batch_sizes, [len(replies) for _, replies in outcomes]) == ([3, 1], [1, 2, 1])
+    assert (batch_sizes, [len(outcome.calls) for outcome in outcomes]) == ([3, 1], [1, 2, 1])
 
 
 def test_the_exemplar_programs_evaluate_to_their_answers():

@@ -137,6 +137,23 @@ def test_a_resumed_command_makes_only_the_missing_calls(model, recorded_calls, t
         coconut_jax.prompt(RECORDS, **flags)
 
 
+@pytest.mark.parametrize(
+    ("method", "counts"),
+    [("direct", (1, 0)), ("few_shot_cot", (2, 1)), ("self_consistency", (4, 2))],
+)
+def test_the_result_counts_the_answer_calls(model, monkeypatch, tmp_path, method, counts):
+    monkeypatch.setattr(
+        TextGenerator,
+        "__call__",
+        lambda _, calls: [Completion(["no"] * call.samples, 1, 1, 0) for call in calls],
+    )
+    samples = 2 if method == "self_consistency" else None
+    result = coconut_jax.prompt(
+        RECORDS, method=method, model=model, workdir=tmp_path, samples=samples
+    )
+    assert (result["accuracy"], result["calls"], result["answer_calls"]) == (4 / 7, *counts)
+
+
 def test_few_shot_examples_come_from_the_training_split_and_are_never_scored(
     model, recorded_calls, tmp_path
 ):
@@ -211,7 +228,17 @@ def test_max_new_tokens_limits_the_calls_and_reaching_it_adds_a_note(
         "7 question(s) have a reply that reached"
         in coconut_jax.prompt(RECORDS, **flags)["notes"][0]
     )
-    assert {call.limit for call in recorded_calls} == {3}
+    assert {call.limit for call in recorded_calls if not call.begun} == {3}
+
+
+def test_a_thinking_model_gets_a_higher_default_token_limit(
+    model, monkeypatch, recorded_calls, tmp_path
+):
+    monkeypatch.setattr(TextGenerator, "__init__", lambda *_: None)
+    coconut_jax.prompt(
+        RECORDS, method="zero_shot_cot", model=model, workdir=tmp_path, enable_thinking=True
+    )
+    assert recorded_calls[0].limit == 4096
 
 
 def test_every_end_token_of_the_generation_config_stops_a_reply(model, tmp_path):
