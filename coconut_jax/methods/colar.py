@@ -46,24 +46,35 @@ from coconut_jax.tokens.tokenizer import Tokenizer
 LABEL_STREAM, NOISE_STREAM = 2**30 + 1, 2**30 + 2
 
 # The authors start from a CoT model, which the first `cot_epochs` produce.
-PAPER_RECIPE = {"lora_rank": 128, "batch_size": 256, "cot_epochs": 6, "epochs": 56}
-SCRATCH_RECIPE = {"head_width": 128}
+PAPER_RECIPE = {
+    "lora_rank": 128,
+    "lora_dropout": 0.0,
+    "batch_size": 256,
+    "cot_epochs": 6,
+    "epochs": 56,
+}
+SCRATCH_RECIPE = {"head_width": 128, "compression": 2}
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     max_compression: int = 5
     """Each training example draws its tokens per thought from 1 to this number."""
-    compression: int = 2
-    """The tokens per thought at evaluation."""
+    compression: int | None = None
+    """The tokens per thought at evaluation: max_compression, or 2 under tiny and small."""
     max_thoughts: int = 64
     """The thought limit at evaluation."""
     head_width: int = 2048
     """The hidden size of the Gaussian head. Under tiny and small, the default is 128."""
     thought_loss: Literal["mse", "nll"] = "mse"
     """mse shrinks the head's variance. nll keeps it, which GRPO needs for exploration."""
+    nll_beta: float = 1.0
+    """nll weights each dimension by (2 * variance) ** nll_beta. With 0, it is the authors' loss."""
 
     def __post_init__(self) -> None:
+        if self.compression is None:
+            object.__setattr__(self, "compression", self.max_compression)
+        require_in_range("nll_beta", self.nll_beta, 0, 1)
         require_in_range("max_compression", self.max_compression, 1, 9)
         require_in_range("compression", self.compression, 1, self.max_compression)
         require_in_range("max_thoughts", self.max_thoughts, 1, MAX_THOUGHTS)
@@ -79,12 +90,13 @@ class Options:
 def build_stages(settings: Settings, max_step_count: Proofs, options: Options) -> list[Stage]:
     """Returns the stage of compressed thoughts, after one of plain CoT with `cot_epochs`."""
     thinker = GaussianThinker(
-        loss=CompressionLoss(options.thought_loss), head_width=options.head_width
+        loss=CompressionLoss(options.thought_loss, options.nll_beta), head_width=options.head_width
     )
     # No chain in training has more thoughts than its steps have tokens.
     thought_limit = min(options.max_thoughts, max(max_step_count.tokens, 1))
 
     def create_layout(level: int, steps: int) -> Layout:
+        assert options.compression
         return CompressedLayout(steps, thought_limit, True, compression=options.compression)
 
     stage = RandomCompressionStage(
@@ -207,6 +219,7 @@ class CompressionLoss:
     """
 
     thought_loss: str
+    nll_beta: float
 
     def __call__(self, lesson: Lesson) -> Terms:
         model, batch, seeds, thinker = lesson.backbone, lesson.batch, lesson.seeds, lesson.thinker
@@ -230,20 +243,23 @@ class CompressionLoss:
             model, text_hidden, batch.text, batch.scored_indices
         ).sum()
 
-        targets = jax.lax.stop_gradient(targets)
+        targets = jax.lax.stop_gradient(targets) / lesson.params["embedding_std"]
+        mean, log_std = thinker.predict_gaussian(lesson.params, hidden)
+        std = jnp.exp(log_std)
         if self.thought_loss == "nll":
-            losses = -thinker.compute_thought_log_probs(lesson.params, hidden, targets)
+            # Beta-NLL (Seitzer et al., 2022). Without the weights, the mean's gradient grows as
+            # 1 / variance and dominates that of the cross-entropy.
+            weights = jax.lax.stop_gradient(2 * std**2) ** self.nll_beta
+            losses = -weights * jax.scipy.stats.norm.logpdf(targets, mean, std)
         else:
-            samples, log_std = thinker.predict_gaussian(lesson.params, hidden)
-            if seeds is not None:
-                samples += jnp.exp(log_std) * draw_normal(
-                    fold_in(seeds, NOISE_STREAM), *samples.shape[1:]
-                )
-            losses = optax.squared_error(samples, targets / lesson.params["embedding_std"]).mean(-1)
+            noise = (
+                0 if seeds is None else draw_normal(fold_in(seeds, NOISE_STREAM), *std.shape[1:])
+            )
+            losses = optax.squared_error(mean + std * noise, targets)
         position_count = lesson.totals.view_tokens["positions"]
         return {
             "text": Term(token_loss / (position_count + lesson.totals.tokens)),
-            "thoughts": Term(losses.sum(where=mask) / position_count),
+            "thoughts": Term(losses.mean(-1).sum(where=mask) / position_count),
         }
 
 

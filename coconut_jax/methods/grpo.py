@@ -64,11 +64,15 @@ SCRATCH_RECIPE = COMMON_RECIPE | {
 DENSITY_RECIPE = {
     "trained_weights": "all",
     "group_size": 8,
+    "kept_share": 1.0,
+    "drop_equal_groups": False,
     "updates_per_batch": 1,
     "kl_weight": 0.0,
     "normalize_advantages": True,
     "token_reduction": "mean",
 }
+# Under tiny, such small minibatches are slower and lower the reward, so a batch is one step.
+DENSITY_PAPER_RECIPE = {"learning_rate": 1e-6, "minibatch_size": 8}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,13 +84,19 @@ class Options:
     group_size: int = 32
     """Rollouts for each of the batch_size questions. Under tiny and small, 8."""
     kept_share: float = 0.5
-    """At most this share of a batch's groups is trained on: the first with unequal rewards."""
+    """At most this share of a batch's groups is trained on. For a colar policy, 1."""
+    drop_equal_groups: bool = True
+    """Train only on groups with unequal rewards. For a colar policy, false."""
+    minibatch_size: int | None = None
+    """The rollouts in one optimizer step. By default, all. For colar under paper, 8."""
     updates_per_batch: int = 2
-    """Optimizer steps on each batch of rollouts. Under tiny and small, 1."""
+    """Optimizer steps on each minibatch of rollouts. Under tiny and small, 1."""
     clip_range: float = 0.2
     """The probability ratio is clipped to 1 plus or minus this."""
     kl_weight: float = 0.02
     """The weight of the KL divergence from the initial model."""
+    kl_reduction: Literal["group", "batch"] = "group"
+    """group | batch: the tokens that the KL term is averaged over first."""
     trained_weights: Literal["values", "all"] = "values"
     """values | all. Under tiny and small, all. With LoRA, the adapters train."""
     normalize_advantages: bool = False
@@ -103,6 +113,7 @@ class Options:
         require_in_range("exploration_scale", self.exploration_scale, 0, max_scale)
         require_in_range("group_size", self.group_size, 2, 1024)
         require_in_range("kept_share", self.kept_share, 0.01, 1)
+        require_in_range("minibatch_size", self.minibatch_size, 1)
         require_in_range("updates_per_batch", self.updates_per_batch, 1, 100)
         require_in_range("clip_range", self.clip_range, 0, 10)
         require_in_range("kl_weight", self.kl_weight, 0, 1e6)
@@ -164,7 +175,7 @@ def choose_defaults(source: PolicySource, preset: str) -> dict[str, Any]:
     if thinker.is_stochastic:
         defaults["exploration"] = "text"
     if isinstance(thinker, DensityThinker):
-        defaults |= DENSITY_RECIPE | ({"learning_rate": 1e-6} if preset == "paper" else {})
+        defaults |= DENSITY_RECIPE | (DENSITY_PAPER_RECIPE if preset == "paper" else {})
     return defaults
 
 
@@ -181,15 +192,17 @@ class Experience(NamedTuple):
     Attributes:
         seeds: The seed of the exploration.
         advantages: The reward, relative to its group.
+        kl_weights: The weight of each of the rollout's tokens in the KL term's mean.
         is_sampled: True for the entries of `Batch.text` that were sampled.
         thoughts: The sampled thoughts of a `DensityThinker`, and otherwise None.
-        old: The log-probabilities under the weights that sampled the rollouts. The first update on
-            a batch has those weights, so it ignores this value, and outputs its own.
+        old: The log-probabilities under the weights that sampled the rollouts. At step 1, the
+            loss has those weights, so it ignores this value, and outputs its own.
         reference: Those under the initial weights, or None without a KL term.
     """
 
     seeds: UInt32[Tensor, " batch"]
     advantages: Float[Tensor, " batch"]
+    kl_weights: Float[Tensor, " batch"]
     is_sampled: Bool[Tensor, "batch text"]
     thoughts: Float[Tensor, "batch thought width"] | None
     old: LogProbs | None = None
@@ -217,7 +230,7 @@ def replay_rollouts(
 
 @dataclasses.dataclass(frozen=True)
 class PolicyLoss:
-    """The clipped surrogate as a mean over rollouts, and the KL estimate as a mean over tokens."""
+    """The clipped surrogate as a mean over rollouts, and the KL estimate as a weighted mean."""
 
     clip_range: float
     kl_weight: float
@@ -250,7 +263,7 @@ class PolicyLoss:
         log_ratios = (experience.reference.text - log_probs.text).clip(
             -MAX_LOG_RATIO, MAX_LOG_RATIO
         )
-        kl = (jnp.expm1(log_ratios) - log_ratios).sum() / token_count
+        kl = (experience.kl_weights[:, None] * (jnp.expm1(log_ratios) - log_ratios)).sum()
         return terms | {"kl": Term(kl, self.kl_weight)}
 
     def _sum_surrogate(

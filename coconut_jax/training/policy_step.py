@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from coconut_jax.data.example import Example
 from coconut_jax.inference.decode import StopCriteria
@@ -21,7 +21,7 @@ from coconut_jax.inference.scoring import Scorer
 from coconut_jax.methods import grpo
 from coconut_jax.methods.catalog import find_method
 from coconut_jax.methods.rewards import find_reward
-from coconut_jax.model.transformer import Transformer
+from coconut_jax.model.transformer import Params, Transformer
 from coconut_jax.runtime import devices, sharding
 from coconut_jax.runtime.errors import CoconutError, summarize_error
 from coconut_jax.thinking.exploration import REFERENCE, ExploringThinker
@@ -39,17 +39,25 @@ from coconut_jax.training.epochs import EpochLoader
 from coconut_jax.training.rollout_sampling import (
     Samples,
     compute_advantages,
-    find_mixed_groups,
+    compute_kl_weights,
+    is_mixed_group,
     sample_rollouts,
 )
 from coconut_jax.training.train_step import StepMetrics, TrainState, TrainStep, apply_update
 
 ExampleIndices = Int[np.ndarray, " question"]
+RolloutIndices = Int[np.ndarray, " rollout"]
 
 FACTORIZATION_INTERVAL = 50  # The iterations between two SVDs of the value matrices.
 MAX_ITERATIONS_WITHOUT_UPDATE = 50
 # Sampling stores no activations, so a device holds this many times the rows of an update.
 SAMPLING_ROW_FACTOR = 4
+
+
+def replay_micro_batches(
+    model: Transformer, thinker: ExploringThinker, params: Params, batches: Batch
+) -> grpo.LogProbs:
+    return jax.lax.map(functools.partial(grpo.replay_rollouts, model, thinker, params), batches)
 
 
 def apply_policy_updates(
@@ -61,11 +69,11 @@ def apply_policy_updates(
     batches: Batch,
     learning_rate: Array,
 ) -> tuple[TrainState, StepMetrics]:
-    """Applies `update_count` updates on one batch of rollouts, and returns their mean metrics."""
+    """Applies `update_count` updates on one minibatch of rollouts, and returns their mean metrics.
 
-    def replay(params: Any) -> grpo.LogProbs:
-        return jax.lax.map(functools.partial(grpo.replay_rollouts, model, thinker, params), batches)
-
+    If `batches.experience.old` is None, `state` must have the weights that sampled the rollouts.
+    """
+    replay = functools.partial(replay_micro_batches, model, thinker, batches=batches)
     reference = replay(state.params | state.params[REFERENCE]) if thinker.has_reference else None
 
     def apply_one_update(
@@ -81,10 +89,12 @@ def apply_policy_updates(
         )
         return (state, metrics.outputs[grpo.OLD_LOG_PROBS]), metrics._replace(outputs={})
 
-    initial_old = optax.tree.zeros_like(reference or jax.eval_shape(replay, state.params))
-    (state, _), metrics = jax.lax.scan(
-        apply_one_update, (state, initial_old), jnp.arange(update_count)
-    )
+    old, indices = batches.experience.old, jnp.arange(update_count)
+    if old is None:
+        old = optax.tree.zeros_like(reference or jax.eval_shape(replay, state.params))
+    else:
+        indices += 1  # At index 0, the loss would replace `old` by its own log-probabilities.
+    (state, _), metrics = jax.lax.scan(apply_one_update, (state, old), indices)
     return state, jax.tree.map(jnp.mean, metrics)
 
 
@@ -97,7 +107,7 @@ class PolicyTask(NamedTuple):
 
 
 class PolicyStep(TrainStep):
-    """A `TrainStep` whose input is `ExampleIndices`. `partition` divides the kept rollouts."""
+    """A `TrainStep` whose input is `ExampleIndices`. `partition` divides a minibatch."""
 
     def __init__(
         self,
@@ -116,7 +126,11 @@ class PolicyStep(TrainStep):
         self._layout = curriculum.get_evaluation_layout(0)
         self._reward = find_reward(self._options.reward, self._reward_correct_answer)
         self._iterations_without_update = 0
-        self._kept_rollout_count = self.count_kept_rollouts(loader)
+        self._kept_group_count = math.ceil(self._options.kept_share * loader.batch_size)
+        self._minibatch_size = self.count_kept_rollouts(loader)
+        self._has_several_minibatches = (
+            self._minibatch_size < self._kept_group_count * self._options.group_size
+        )
         self._sampling_partition = Partition.from_max_rows(
             loader.batch_size * self._options.group_size, SAMPLING_ROW_FACTOR * partition.rows
         )
@@ -126,6 +140,12 @@ class PolicyStep(TrainStep):
             functools.partial(sample_rollouts, model, thinker, stop_criteria),
             in_shardings=(specs.params, sharding.MICRO_BATCHES, replicated),
             out_shardings=replicated,
+            compiler_options=devices.get_compiler_options(),
+        )
+        self._replay = jax.jit(
+            functools.partial(replay_micro_batches, model, thinker),
+            in_shardings=(specs.params, sharding.MICRO_BATCHES),
+            out_shardings=sharding.MICRO_BATCHES,
             compiler_options=devices.get_compiler_options(),
         )
         self._jitted = jax.jit(
@@ -143,13 +163,15 @@ class PolicyStep(TrainStep):
 
     @staticmethod
     def count_kept_rollouts(loader: EpochLoader) -> int:
+        """Returns the maximum number of rollouts in one optimizer step."""
         options = find_method("grpo").create_options(loader.curriculum.settings.options)
-        return math.ceil(options.kept_share * loader.batch_size) * int(options.group_size)
+        count = math.ceil(options.kept_share * loader.batch_size) * options.group_size
+        return int(min(count, options.minibatch_size or count))
 
     @functools.cached_property
     def update_shape(self) -> Shape:
-        """The shape that holds the rollouts of any groups that a batch can keep."""
-        shape = self._compute_shape(self.partition, self._kept_rollout_count)
+        """The shape that holds any minibatch."""
+        shape = self._compute_shape(self.partition, self._minibatch_size)
         length = shape.text + self._task.max_new_tokens
         return shape._replace(text=length, scored=self.partition.rows * length)
 
@@ -166,7 +188,7 @@ class PolicyStep(TrainStep):
         for epoch in loader.curriculum.get_epoch_range(0):
             order = loader.get_example_order(epoch, 0)
             order = np.take_along_axis(order, np.argsort(-sizes.take(order).prompt), axis=1)
-            longest = order[:, : rollout_count // group_size].repeat(group_size, axis=1)
+            longest = order[:, np.arange(rollout_count) // group_size]
             shapes.append(compute_updates_shape(sizes, longest, partition))
         shape = Shape.from_union(shapes)._replace(joined=None)
         return shape.align_for_accelerator() if self.model.backend.fused_attention else shape
@@ -178,12 +200,16 @@ class PolicyStep(TrainStep):
         experience = grpo.Experience(
             np.zeros(1, np.uint32),
             np.zeros(1, np.float32),
+            np.zeros(1, np.float32),
             np.zeros((1, shape.text), bool),
             thoughts,
         )
         empty = _attach_experience(make_micro_batches([], shape, self.partition), experience)
         batches = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), empty)
         with jax.set_mesh(self._mesh), self.model.use_matmul_precision():
+            if self._has_several_minibatches:
+                old = jax.eval_shape(self._replay, self.state_shapes.params, batches)
+                batches = _attach_old_log_probs(batches, old)
             return self._jitted.trace(self.state_shapes, batches, np.float32(0))
 
     def iterate_inputs(
@@ -200,27 +226,55 @@ class PolicyStep(TrainStep):
             state = state._replace(params=sharding.shard_params(state.params | derived))
         rows, samples = self.sample_groups(state.params, indices, update)
         rewards = self._compute_rewards(indices, samples)
-        mixed_groups = find_mixed_groups(rewards)
-        self._require_recent_update(len(mixed_groups))
+        is_mixed = is_mixed_group(rewards)
+        self._require_recent_update(int(is_mixed.sum()))
+        # As in evaluation, pause tokens are inputs and do not count.
+        thought_counts = samples.thought_counts * self._thinker.feeds_back
         rollout_metrics = {
             "reward": rewards.mean(),
-            "mixed_share": len(mixed_groups) / len(indices),
-            "new_tokens": (samples.tokens >= 0).sum(1).mean(),
+            "mixed_share": is_mixed.mean(),
+            "new_tokens": (thought_counts + (samples.tokens >= 0).sum(1)).mean(),
         }
-        if not len(mixed_groups):
+        if not is_mixed.any():
             zero = jnp.zeros(())
             return state, StepMetrics(zero, zero, {}, rollout_metrics, {})
+        rng = np.random.default_rng([int(self._seed), update])
         if self._options.shuffle_rewards:
-            rewards = np.random.default_rng([int(self._seed), update]).permuted(rewards, axis=1)
-        kept = np.arange(rewards.size).reshape(rewards.shape)[mixed_groups].ravel()
-        kept = kept[: self._kept_rollout_count]
+            rewards = rng.permuted(rewards, axis=1)
         advantages = compute_advantages(rewards, self._options.normalize_advantages).ravel()
-        batch = self.make_update_batch(
-            [rows[i] for i in kept], jax.tree.map(lambda x: x[kept], samples), advantages[kept]
-        )
-        state, metrics = self.compile(self.update_shape)(state, batch, np.float32(learning_rate))
+        minibatches = [
+            self.make_update_batch(rows, samples, advantages, rollout_indices)
+            for rollout_indices in self.select_minibatches(is_mixed, rng)
+        ]
+        state, metrics = self.apply_minibatches(state, minibatches, learning_rate)
         kl = {"kl": metrics.terms["kl"]} if "kl" in metrics.terms else {}
         return state, metrics._replace(method_metrics=rollout_metrics | kl | metrics.method_metrics)
+
+    def select_minibatches(
+        self, is_mixed: Bool[np.ndarray, " group"], rng: np.random.Generator
+    ) -> list[RolloutIndices]:
+        """Returns the rollouts of the first groups that can be kept, divided into minibatches."""
+        groups = np.arange(len(is_mixed) * self._options.group_size).reshape(len(is_mixed), -1)
+        groups = groups[is_mixed] if self._options.drop_equal_groups else groups
+        kept = groups[: self._kept_group_count].ravel()
+        kept = rng.permutation(kept) if self._has_several_minibatches else kept
+        return np.split(kept, range(self._minibatch_size, len(kept), self._minibatch_size))
+
+    def apply_minibatches(
+        self, state: TrainState, minibatches: Sequence[Batch], learning_rate: float
+    ) -> tuple[TrainState, StepMetrics]:
+        """Trains on each of `minibatches`, which `state` sampled, and returns the mean metrics."""
+        if self._has_several_minibatches:
+            with self.model.use_matmul_precision():
+                minibatches = [
+                    _attach_old_log_probs(batches, self._replay(state.params, batches))
+                    for batches in minibatches
+                ]
+        compiled, all_metrics = self.compile(self.update_shape), []
+        for batches in minibatches:
+            state, metrics = compiled(state, batches, np.float32(learning_rate))
+            all_metrics.append(metrics)
+        return state, jax.tree.map(lambda *x: jnp.stack(x).mean(), *all_metrics)
 
     def sample_groups(
         self, params: Any, indices: ExampleIndices, update: int
@@ -244,9 +298,14 @@ class PolicyStep(TrainStep):
         return rows, jax.tree.map(lambda x: x[: len(rows)], samples)
 
     def make_update_batch(
-        self, rows: Sequence[Row], samples: Samples, advantages: np.ndarray
+        self,
+        rows: Sequence[Row],
+        samples: Samples,
+        advantages: Float[np.ndarray, " batch"],
+        indices: RolloutIndices,
     ) -> Batch:
-        """Returns `rows` with their sampled tokens as targets, as a global batch."""
+        """Returns the rollouts at `indices` as a global batch, with their tokens as targets."""
+        rows, samples = [rows[i] for i in indices], jax.tree.map(lambda x: x[indices], samples)
         shape, filled_rows = self.update_shape, []
         is_sampled = np.zeros((len(rows), shape.text), bool)
         for index, row in enumerate(rows):
@@ -257,8 +316,13 @@ class PolicyStep(TrainStep):
             is_sampled[index, len(suffix) : len(suffix) + len(target)] = True
             thought_count = int(samples.thought_counts[index])
             filled_rows.append(row._replace(thoughts=thought_count, suffix=suffix, target=target))
+        groups = indices // self._options.group_size * (self._options.kl_reduction == "group")
         experience = grpo.Experience(
-            samples.seeds, advantages.astype(np.float32), is_sampled, samples.thoughts
+            samples.seeds,
+            advantages[indices].astype(np.float32),
+            compute_kl_weights(groups, is_sampled.sum(1)).astype(np.float32),
+            is_sampled,
+            samples.thoughts,
         )
         local = make_micro_batches(filled_rows, shape, self.partition, self._shards)
         local = _attach_experience(local, experience)
@@ -275,13 +339,14 @@ class PolicyStep(TrainStep):
         tokenizer = self._loader.corpus.tokenizer
 
         @functools.cache  # A group has few distinct replies.
-        def compute_reward(index: int, tokens: tuple[int, ...]) -> float:
+        def compute_reward(index: int, tokens: tuple[int, ...]) -> float | np.float32:
             example = self._task.examples[index]
             text = tokenizer.decode(token for token in tokens if token not in (-1, tokenizer.eos))
             try:
                 reward = self._reward(example, text)
                 if isinstance(reward, numbers.Real | np.bool_) and math.isfinite(reward):
-                    return float(reward)
+                    # A float32 keeps its type, which sets the tolerance of `is_mixed_group`.
+                    return reward if isinstance(reward, np.float32) else float(reward)
                 problem = f"returned {reward!r:.60}, which is not a finite number"
             except Exception as error:  # The function is the user's.
                 problem = f"raised {type(error).__name__} ({summarize_error(error)})"
@@ -312,6 +377,10 @@ class PolicyStep(TrainStep):
                 "from. Start from a run that solves some questions but not all, or raise "
                 "--group_size or --exploration_scale."
             )
+
+
+def _attach_old_log_probs(batches: Batch, old: grpo.LogProbs) -> Batch:
+    return batches._replace(experience=batches.experience._replace(old=old))
 
 
 def _attach_experience(batches: Batch, experience: grpo.Experience) -> Batch:

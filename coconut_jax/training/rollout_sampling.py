@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from coconut_jax.inference.decode import (
     Choice,
@@ -84,12 +84,25 @@ def sample_rollouts(
 def compute_advantages(
     rewards: Float[np.ndarray, "group rollout"], normalize: bool
 ) -> Float[np.ndarray, "group rollout"]:
-    advantages = rewards - rewards.mean(1, keepdims=True)
+    """Returns each reward relative to its group, and exactly 0 in a group of equal rewards."""
+    advantages = (rewards - rewards.mean(1, keepdims=True)) * is_mixed_group(rewards)[:, None]
     if normalize:
         advantages /= rewards.std(1, ddof=1, keepdims=True) + MIN_REWARD_DEVIATION
     return advantages
 
 
-def find_mixed_groups(rewards: Float[np.ndarray, "group rollout"]) -> Int[np.ndarray, " group"]:
-    """Returns the indices of the groups whose rewards are not all equal."""
-    return np.flatnonzero(np.ptp(rewards, axis=1))
+def is_mixed_group(rewards: Float[np.ndarray, "group rollout"]) -> Bool[np.ndarray, " group"]:
+    """Returns whether each group's rewards differ by more than rounding error.
+
+    The tolerance is 2e-12 in float64 and 6e-6 in float32. It is relative for rewards above 1.
+    """
+    tolerance = np.finfo(rewards.dtype).eps ** 0.75 * np.abs(rewards).max(1, initial=1)
+    return np.asarray(np.ptp(rewards, axis=1) > tolerance)
+
+
+def compute_kl_weights(
+    groups: Int[np.ndarray, " rollout"], token_counts: Int[np.ndarray, " rollout"]
+) -> Float[np.ndarray, " rollout"]:
+    """Returns the token weights that give the mean within each group, and then over the groups."""
+    group_token_counts = np.bincount(groups, token_counts)
+    return np.asarray(1 / (group_token_counts[groups] * np.count_nonzero(group_token_counts)))

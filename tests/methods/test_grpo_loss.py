@@ -5,6 +5,7 @@ import functools
 
 import jax
 import numpy as np
+import optax
 import pytest
 from helpers import LLAMA, create_small_backbone
 from torch_reference import (
@@ -20,7 +21,7 @@ from torch_reference import (
 )
 
 from coconut_jax.inference.scoring import DEFAULT_SCORER
-from coconut_jax.methods import grpo
+from coconut_jax.methods import grpo, register_reward
 from coconut_jax.methods.settings import PolicySource
 from coconut_jax.model.dropout import draw_normal, fold_in
 from coconut_jax.model.transformer import Transformer
@@ -32,8 +33,14 @@ from coconut_jax.training.loss import compute_loss_and_grad
 from coconut_jax.training.memory import MemoryPlan
 from coconut_jax.training.policy_step import PolicyTask
 from coconut_jax.training.presets import resolve_settings
-from coconut_jax.training.rollout_sampling import compute_advantages, find_mixed_groups
+from coconut_jax.training.rollout_sampling import (
+    Samples,
+    compute_advantages,
+    compute_kl_weights,
+    is_mixed_group,
+)
 from coconut_jax.training.stage_compiler import StageCompiler
+from coconut_jax.training.train_step import TrainState
 
 pytestmark = pytest.mark.usefixtures("mesh")
 GROUP_SIZE, THOUGHT_COUNT = 2, 2
@@ -44,24 +51,37 @@ POLICY_FLAGS = {
 ADVANTAGES = np.array([1.0, -1.0, -0.5, 0.5, 2.0, -2.0])
 
 
-def sample_batch(backbone=BACKBONE, method="coconut", **options):
-    """Returns a thinker, its parameters, its samples, and their batch in two micro-batches."""
-    source = PolicySource(resolve_settings("paper", method=method, **POLICY_FLAGS[method]), 1, 4, 9)
-    settings = resolve_settings(
-        "paper", method="grpo", group_size=GROUP_SIZE, kept_share=1, **options
-    )
+def create_policy_source(method):
+    return PolicySource(resolve_settings("paper", method=method, **POLICY_FLAGS[method]), 1, 4, 9)
+
+
+def create_step(backbone=BACKBONE, method="coconut", **options):
+    """Returns a `PolicyStep` with micro-batches of at most 4 rows."""
+    source = create_policy_source(method)
+    options = {"kept_share": 1, "group_size": GROUP_SIZE} | options
+    settings = resolve_settings("paper", method="grpo", **options)
     loader = EpochLoader.create(
         Corpus.from_encoded(TOKENIZER, ENCODED_EXAMPLES),
         dataclasses.replace(settings, policy=source),
     )
     task = PolicyTask(NUMERIC_EXAMPLES, DEFAULT_SCORER, max_new_tokens=3)
     compiler = StageCompiler(loader, backbone.architecture, policy_task=task)
-    step = compiler.get_train_step(0, MemoryPlan(Partition.from_max_rows(6, 4), remat=False))
-    thinker = loader.curriculum.stages[0].thinker
+    partition = Partition.from_max_rows(settings.options["minibatch_size"] or 6, 4)
+    return compiler.get_train_step(0, MemoryPlan(partition, remat=False))
+
+
+def create_params(thinker, backbone):
     params = thinker.initial_params(backbone.architecture, backbone.params, jax.random.key(0))
-    params |= thinker.compute_derived_params(backbone.architecture, params, True)
+    derived = thinker.compute_derived_params(backbone.architecture, params, thinker.has_reference)
+    return params | derived
+
+
+def sample_batch(backbone=BACKBONE, method="coconut", **options):
+    """Returns a thinker, its parameters, its samples, and their batch in two micro-batches."""
+    step = create_step(backbone, method, **options)
+    thinker, params = step._thinker, create_params(step._thinker, backbone)
     rows, samples = step.sample_groups(params, np.arange(3), update=0)
-    return thinker, params, samples, step.make_update_batch(rows, samples, ADVANTAGES)
+    return thinker, params, samples, step.make_update_batch(rows, samples, ADVANTAGES, np.arange(6))
 
 
 def replay(architecture, thinker, params, batches):
@@ -145,14 +165,74 @@ def test_the_svp_gradient_matches_pytorch_with_clipped_ratios_and_a_kl_term(tmp_
         ratios = (log_probs - old_log_probs.detach()).exp()
         objectives.append(torch.min(ratios * advantage, ratios.clamp(0.8, 1.2) * advantage).sum())
         kl_terms.append(1 / ratios + ratios.log() - 1)
-    expected = {"policy": -torch.stack(objectives).mean(), "kl": torch.cat(kl_terms).mean()}
+    groups = [torch.cat(kl_terms[i : i + GROUP_SIZE]) for i in range(0, 6, GROUP_SIZE)]
+    kl = torch.stack([group.mean() for group in groups]).mean()
+    expected = {"policy": -torch.stack(objectives).mean(), "kl": kl}
     assert_terms_and_backpropagate(actual, expected, {"kl": 0.5})
     current.assert_gradients_match(actual.grads)
 
 
 def test_advantages_are_relative_to_the_group_and_equal_groups_are_dropped():
     rewards = np.array([[0.1, 0.1, 0.1], [0, 0, 3], [0, 0, 0]])
-    assert find_mixed_groups(rewards).tolist() == [1]
+    assert is_mixed_group(rewards).tolist() == [False, True, False]
     assert compute_advantages(rewards, normalize=False)[1].tolist() == [-1, -1, 2]
     normalized = compute_advantages(rewards, normalize=True)[1]
     assert normalized == pytest.approx(np.array([-1, -1, 2]) / 3**0.5)
+
+
+@pytest.mark.parametrize(
+    ("rewards", "is_mixed"),
+    [
+        ([0.1 + 0.2, 0.3], False),
+        ([0.1 + 0.2 - 0.3, 0], False),
+        ([-1e9 * (0.1 + 0.2), -3e8], False),
+        (np.float32([0.1, 0.3]) * np.float32([9, 3]) + np.float32([1e-7, 0]), False),
+        ([1e-9, 0], True),
+        ([1e9 + 1, 1e9], True),
+    ],
+)
+def test_rewards_that_differ_only_by_rounding_are_equal(rewards, is_mixed):
+    rewards = np.array([rewards])
+    assert np.ptp(rewards) > 0
+    assert is_mixed_group(rewards).item() == is_mixed
+    assert compute_advantages(rewards, normalize=True).any() == is_mixed
+
+
+def test_each_group_has_the_same_weight_in_the_kl_term():
+    weights = compute_kl_weights(np.array([0, 0, 5, 5]), np.array([1, 1, 3, 5]))
+    assert weights == pytest.approx([1 / 4, 1 / 4, 1 / 16, 1 / 16])
+
+
+@pytest.fixture
+def colar_step():
+    defaults = grpo.choose_defaults(create_policy_source("colar"), "paper")
+    return create_step(method="colar", **defaults)
+
+
+def test_new_tokens_counts_the_thoughts(colar_step, monkeypatch):
+    samples = Samples(None, np.tile([5, 6, -1], (16, 1)), None, np.repeat([1, 4], 8), None)
+    monkeypatch.setattr(colar_step, "sample_groups", lambda *_: ([], samples))
+    _, metrics = colar_step(TrainState({}, None), np.arange(2), update=1, learning_rate=0)
+    assert metrics.method_metrics["new_tokens"] == 2 + 2.5
+
+
+def test_a_colar_policy_keeps_every_group_and_trains_on_shuffled_minibatches_of_8(colar_step):
+    minibatches = colar_step.select_minibatches(np.arange(3) == 1, np.random.default_rng(0))
+    order = np.concatenate(minibatches).tolist()
+    assert list(map(len, minibatches)) == [8, 8, 8]
+    assert order != sorted(order) == list(range(24))
+
+
+@pytest.mark.release
+def test_a_later_minibatch_is_compared_with_the_sampling_weights():
+    register_reward("byte_sum")(lambda example, text: sum(text.encode()) % 7)
+    backbone = create_small_backbone(layers=1)
+    options = {"exploration": "text", "kl_weight": 0, "updates_per_batch": 1, "clip_range": 0.001}
+    step = create_step(
+        backbone, **options, minibatch_size=4, drop_equal_groups=False, reward="byte_sum"
+    )
+    state = step.initialize_state(create_params(step._thinker, backbone))
+    state, metrics = step(state, np.arange(3), 1, learning_rate=0.1)
+    assert optax.tree.get_all_with_path(state.optimizer, "count")[0][1] == 2
+    # No ratio of the first minibatch is clipped, and every ratio of the second is.
+    assert metrics.method_metrics["clipped_share"] == 0.5

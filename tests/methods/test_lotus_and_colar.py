@@ -27,6 +27,7 @@ from coconut_jax.methods import colar
 from coconut_jax.thinking.context import ThoughtContext
 from coconut_jax.tokens.batching import View
 from coconut_jax.tokens.layout import concatenate_tokens
+from coconut_jax.training.presets import resolve_settings
 from coconut_jax.training.train_step import compute_gradient
 
 pytestmark = pytest.mark.usefixtures("mesh")
@@ -65,10 +66,24 @@ def sample_colar_params(thinker):
     return sample_params(thinker) | {"embedding_std": np.float32([0.3])}
 
 
-@pytest.mark.parametrize("thought_loss", ["mse", "nll"])
-def test_colar_loss_terms_and_gradients_match_pytorch(tmp_path, thought_loss):
+def test_colars_paper_recipe_has_the_authors_dropout_and_compression():
+    settings = resolve_settings("paper", method="colar")
+    assert (settings.lora_dropout, settings.options["compression"]) == (0, 5)
+    assert resolve_settings("paper", method="colar", max_compression=3).options["compression"] == 3
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"thought_loss": "nll"},
+        pytest.param({"thought_loss": "nll", "nll_beta": 0}, marks=pytest.mark.release),
+    ],
+    ids=["mse", "beta_nll", "nll"],
+)
+def test_colar_loss_terms_and_gradients_match_pytorch(tmp_path, options):
     rows, thinker = make_stage_rows(
-        BACKBONE, NUMERIC_EXAMPLES, 0, **COLAR, compression=3, thought_loss=thought_loss
+        BACKBONE, NUMERIC_EXAMPLES, 0, **COLAR, compression=3, **options
     )
     params, reference = sample_colar_params(thinker), TorchReference(BACKBONE.params, tmp_path)
     flat_params = traverse_util.flatten_dict(params["gaussian_head"], sep=".")
@@ -93,7 +108,10 @@ def test_colar_loss_terms_and_gradients_match_pytorch(tmp_path, thought_loss):
         mean, std = apply_dense(inner, "mean"), apply_dense(inner, "log_std").exp()
         targets = torch.stack([*thoughts, text[0]]).detach() / 0.3
         nll = -torch.distributions.Normal(mean, std).log_prob(targets)
-        thought_losses.append((nll if thought_loss == "nll" else (mean - targets) ** 2).mean(-1))
+        nll = nll if "nll_beta" in options else 2 * std.detach() ** 2 * nll
+        thought_losses.append(
+            (nll if "thought_loss" in options else (mean - targets) ** 2).mean(-1)
+        )
     actual = compute_gradient(MODEL, params, rows, thinker)
     expected = {
         "text": torch.cat(token_losses).mean(),
