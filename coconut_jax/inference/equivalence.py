@@ -135,7 +135,8 @@ def are_equivalent(answer: str, gold: str, tolerance: Fraction = Fraction(0)) ->
         # A repeating decimal, such as 1/3, also equals itself rounded to six digits or more.
         if bool(10**400 % actual.denominator) != bool(10**400 % expected.denominator):
             tolerance = max(tolerance, Fraction(5, 10**6))
-        return actual == expected or abs(actual - expected) < tolerance * min(abs(expected), 1)
+        error = abs(actual - expected)
+        return not error or (error < tolerance and error < tolerance * abs(expected))
     if membership := MEMBERSHIP.fullmatch(gold):
         return answer == membership[1]
     both = f"{answer}\n{gold}"
