@@ -25,6 +25,8 @@ FORMAT_2_OPTIONS = {
     "coconut_epochs": ("sim_cot",),
     "soft_tokens": ("coconut",),
 }
+# The options that a stored run may lack, with the values that reproduce its recipe.
+ADDED_OPTIONS: dict[str, Record] = {"colar": {"nll_beta": 0.0}, "grpo": {"kl_reduction": "batch"}}
 
 
 def migrate_config(record: Record, path: object) -> Record:
@@ -33,7 +35,8 @@ def migrate_config(record: Record, path: object) -> Record:
         raise CoconutError(f"{path} has format {record['format']}. Upgrade coconut-jax to open it.")
     for migrate in (_migrate_from_format_1, _migrate_from_format_2)[record["format"] - 1 :]:
         record = migrate(record)
-    return record
+    settings = record["settings"]
+    return record | {"settings": ADDED_OPTIONS.get(settings["method"], {}) | settings}
 
 
 def migrate_progress(record: Record) -> Record:
