@@ -38,7 +38,7 @@ def list_curriculum_settings(settings: Settings) -> frozenset[str]:
         {"max_stage", "thoughts_per_step", "pad_thoughts"} if settings.chain_thoughts else set()
     )
     if settings.all_stages:
-        unused |= {"epochs_per_stage", "advance_at", "stage_mixing"}
+        unused |= {"epochs_per_stage", "advance_at", "stage_mixing", "mix_first_stage"}
     else:
         unused |= {"answer_warmup"}
     return CURRICULUM_SETTINGS - unused

@@ -51,7 +51,7 @@ PAPER_RECIPE = {
 SCRATCH_RECIPE = {"stage_mixing": 0.0}
 USED_SETTINGS = (
     *("epochs_per_stage", "cot_epochs", "advance_at", "max_stage"),
-    *("stage_mixing", "reset_optimizer"),
+    *("stage_mixing", "mix_first_stage", "reset_optimizer"),
 )
 
 

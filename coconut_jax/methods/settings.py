@@ -21,7 +21,7 @@ CURRICULUM_SETTINGS = frozenset(
     {
         *("epochs_per_stage", "cot_epochs", "advance_at", "closing_epochs", "max_stage"),
         *("thoughts_per_step", "pad_thoughts", "backwards", "chain_thoughts", "stage_mixing"),
-        *("reset_optimizer", "all_stages", "answer_warmup"),
+        *("reset_optimizer", "all_stages", "answer_warmup", "mix_first_stage"),
     }
 )
 
@@ -118,6 +118,9 @@ class Settings(Flags):
     )
     stage_mixing: float = define_flag(
         "The fraction of examples that are laid out for a random stage.", 0.0, high=1
+    )
+    mix_first_stage: bool = define_flag(
+        "Apply stage_mixing in stage 0 too. Without it, that stage computes no thoughts.", True
     )
 
     lora_rank: int = define_flag("Freeze the model, and train adapters of this rank.", 0, high=4096)

@@ -306,9 +306,11 @@ class Loop:
         if not progress.awaits_validation:
             return
         model, tokenizer = self.compiler.model, self.compiler.loader.corpus.tokenizer
+        # Stages that share a train step share a decoder, and so do those before them.
+        stages = curriculum.list_stages_with_same_shape(curriculum.last_stage)
         thought_capacity = max(
             curriculum.get_evaluation_layout(stage).thoughts
-            for stage in curriculum.list_stages_with_same_shape(progress.stage)
+            for stage in (progress.stage, *(stages if len(stages) > 1 else ()))
         )
         batching = Batching(
             thought_capacity, reserved_bytes=sharding.count_bytes_per_device(self.state.optimizer)

@@ -81,7 +81,7 @@ class Curriculum:
         """Returns every number of thoughts that a training example can have in `stage`."""
         current, counts = self.stages[stage], set()
         for steps in range(self.max_step_count.steps + 1):
-            mixed = range(steps + 1) if current.graded and self.settings.stage_mixing else ()
+            mixed = range(steps + 1) if self._get_mixing(stage) else ()
             layouts = [current.layout(level, steps) for level in (current.level, *mixed)]
             counts |= {x.thoughts for layout in layouts for x in (layout, *layout.branches)}
         return counts
@@ -106,11 +106,11 @@ class Curriculum:
     def list_stages_with_same_shape(self, stage: int) -> tuple[int, ...]:
         """Returns the stages whose batches have the shape of those of `stage`.
 
-        Under stage mixing, all curriculum stages have rows of every level, and so share one shape.
+        Under stage mixing, stages have rows of every level, and so share one shape.
         """
-        if not (self.settings.stage_mixing and self.stages[stage].graded):
+        if not self._get_mixing(stage):
             return (stage,)
-        return tuple(i for i in range(self.first_stage, len(self.stages)) if self.stages[i].graded)
+        return tuple(i for i in range(self.first_stage, len(self.stages)) if self._get_mixing(i))
 
     def get_next_validation(self, step: int) -> int:
         """Returns the first update after `step` that a validation follows."""
@@ -158,8 +158,13 @@ class Curriculum:
     def sample_levels(self, stage: int, steps: PerExample, rng: np.random.Generator) -> PerExample:
         """Samples each example's level for one epoch. `steps` holds their step counts."""
         current = self.stages[stage]
-        mixed = rng.random(len(steps)) < (self.settings.stage_mixing if current.graded else 0)
+        mixed = rng.random(len(steps)) < self._get_mixing(stage)
         return np.where(mixed, rng.integers(steps + 1), current.level)
+
+    def _get_mixing(self, stage: int) -> float:
+        """Returns the fraction of examples in `stage` that are laid out for a random level."""
+        is_exempt = stage == 0 < self.last_stage and not self.settings.mix_first_stage
+        return self.settings.stage_mixing if self.stages[stage].graded and not is_exempt else 0
 
     def _may_advance_early(self, stage: Stage) -> bool:
         return stage.graded and self.settings.advance_at is not None

@@ -31,6 +31,7 @@ TINY = Settings(
     # one token with each thought. With one thought per step, stage 2 stays at chance.
     thoughts_per_step=2,
     stage_mixing=0.6,
+    mix_first_stage=False,
     batch_size=32,
     balance_batches=True,
     optimizer="muon",
