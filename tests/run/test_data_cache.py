@@ -96,18 +96,25 @@ def test_an_entry_is_not_used_after_the_code_changes(monkeypatch):
     assert data_cache.read_entry(("name",)) is None
 
 
-@pytest.mark.parametrize("fault", ["truncated", "unwritable"])
-def test_a_faulty_cache_changes_no_result(tmp_path, cache_home, monkeypatch, capsys, fault):
+@pytest.mark.parametrize("fault", ["truncated", "empty", "modified", "swapped", "unwritable"])
+def test_a_faulty_cache_changes_no_result(tmp_path, cache_home, monkeypatch, capsys, caplog, fault):
     path = write_dataset(tmp_path / "data.jsonl")
     expected, expected_messages = describe_plan(create_plan(path)), capsys.readouterr().err
-    entries = list(cache_home.rglob("output.pkl"))
-    assert len(entries) == 3
-    for entry in entries:
-        entry.write_bytes(entry.read_bytes()[:-20])
+    contents = {entry: entry.read_bytes() for entry in cache_home.glob("*/*")}
+    assert len(contents) == 3
+    for entry, other_entry in zip(contents, np.roll(list(contents), 1), strict=True):
+        faulty_contents = {
+            "truncated": contents[entry][:-20],
+            "modified": contents[entry].replace(b"apples", b"grapes"),  # Still a valid pickle.
+            "swapped": contents[other_entry],
+        }
+        entry.write_bytes(faulty_contents.get(fault, b""))
     if fault == "unwritable":
         monkeypatch.setattr(data_cache, "get_cache_home", lambda: path / "directory")
     assert describe_plan(create_plan(path)) == expected
-    assert capsys.readouterr().err == expected_messages
+    assert (capsys.readouterr().err, caplog.text) == (expected_messages, "")
+    if fault == "empty":  # The entries are written again.
+        assert all(entry.stat().st_size for entry in contents)
 
 
 def test_the_cache_stays_under_its_size_limit(monkeypatch):
@@ -118,14 +125,24 @@ def test_the_cache_stays_under_its_size_limit(monkeypatch):
     assert sum(is_stored) == 2
 
 
-def test_only_the_owner_can_read_the_cache(cache_home):
+@pytest.mark.parametrize("directory_exists", [False, True])
+def test_only_the_owner_can_read_the_cache(cache_home, directory_exists):
+    if directory_exists:
+        (cache_home / "coconut-jax-data").mkdir(parents=True)
+        (cache_home / "coconut-jax-data").chmod(0o755)
     data_cache.write_entry(("name",), "a private example")
-    assert [path.stat().st_mode & 0o077 for path in cache_home.iterdir()] == [0]
+    assert [path.stat().st_mode & 0o777 for path in cache_home.rglob("*")] == [0o700, 0o600]
+
+
+def test_a_cache_directory_of_another_user_is_not_used(monkeypatch):
+    data_cache.write_entry(("name",), 1)
+    monkeypatch.setattr(data_cache.os, "geteuid", lambda: -1)
+    assert data_cache.read_entry(("name",)) is None
 
 
 def test_a_small_data_set_is_not_copied(tmp_path, cache_home):
     create_plan(write_dataset(tmp_path / "data.jsonl", count=9))
-    assert not list(cache_home.rglob("output.pkl"))
+    assert not list(cache_home.glob("*/*"))
 
 
 def test_a_table_is_a_sequence_of_its_examples():
