@@ -39,6 +39,11 @@ def list_reply_texts(replies: Sequence[str | Reply], question_count: int) -> lis
     texts = [x.text if isinstance(x, Reply) else check_type("reply", x, str) for x in replies]
     if len(texts) != question_count:
         raise CoconutError(f"There are {len(texts)} replies for {question_count} questions.")
+    for number, text in enumerate(texts, 1):
+        try:
+            to_text(text)  # Only for validation: a reply's whitespace is part of its tokens.
+        except FieldValueError as error:
+            raise CoconutError(f"Reply {number} {error}.") from error
     return texts
 
 
@@ -49,16 +54,14 @@ def create_patch(
     if not replacements:
         return None
     count, shape = reasoner.layout.thoughts, (len(prompts.rows), reasoner.model.architecture.width)
-    for index in replacements:
-        if not isinstance(index, numbers.Integral) or not -count <= index < count:
-            raise CoconutError(f"There is no thought {index!r} to patch among {count}, from 0.")
+    keys = _resolve_patch_keys(replacements, count)
     if not prompts.rows:
         return None
     patch = Patch(
         np.zeros((shape[0], count), bool), np.zeros((shape[0], count, shape[1]), np.float32)
     )
-    for index in sorted(replacements, key=lambda index: index % count):
-        if callable(vectors := replacements[index]):
+    for index in sorted(keys):
+        if callable(vectors := replacements[keys[index]]):
             vectors = vectors(reasoner.compute_thoughts(prompts, patch)[:, index].copy())
         try:
             array = np.asarray(vectors, np.float32)
@@ -71,6 +74,24 @@ def create_patch(
             )
         patch.mask[:, index], patch.vectors[:, index] = True, array
     return patch
+
+
+def _resolve_patch_keys(replacements: Replacements, thought_count: int) -> dict[int, int]:
+    """Returns each key of `replacements`, by the non-negative index of its thought."""
+    keys: dict[int, int] = {}
+    for key in replacements:
+        is_integer = isinstance(key, numbers.Integral) and not isinstance(key, bool)
+        if not (is_integer and -thought_count <= key < thought_count):
+            raise CoconutError(
+                f"There is no thought {key!r} to patch among {thought_count}. "
+                "The keys of patch are integer indices, from 0."
+            )
+        if (index := int(key) % thought_count) in keys:
+            raise CoconutError(
+                f"The keys {keys[index]} and {key} of patch both name thought {index}. Keep one."
+            )
+        keys[index] = key
+    return keys
 
 
 def to_vectors(vectors: ArrayLike, width: int) -> Float[np.ndarray, "... width"]:

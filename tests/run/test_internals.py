@@ -75,6 +75,9 @@ def test_invalid_arguments_and_a_trace_that_exceeds_memory_are_refused(model, mo
         model.compute_log_probs(QUESTIONS, ["### no"])
     with pytest.raises(CoconutError, match="Question 1 with its reply needs"):
         model.compute_log_probs(QUESTIONS[:1], ["odd " * 50])
+    for compute in model.compute_log_probs, model.compute_thought_gradients:
+        with pytest.raises(CoconutError, match="Reply 2 has an invalid Unicode character"):
+            compute(QUESTIONS[:2], ["### no", coconut_jax.Reply("### \ud83d", "", [], 0)])
     with pytest.raises(CoconutError, match=r"shape \(\.\.\., 16\)"):
         model.compute_logits(np.zeros(15))
     assert model.trace_activations([]).tokens == []
