@@ -6,9 +6,5 @@ exports what a method of your own needs.
 
 import lazy_loader
 
-from coconut_jax.runtime.environment import set_default_variables
-
-set_default_variables()
-
 # __init__.pyi lists the public names. Each is imported on first use, so `--help` needs no JAX.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -7,6 +7,10 @@ os.environ["JAX_PLATFORMS"] = "cpu"  # The tolerances assume float32 on a CPU.
 XLA_FLAGS = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
 os.environ.setdefault("XLA_FLAGS", " ".join(XLA_FLAGS))
 
+from coconut_jax.runtime.environment import set_default_variables
+
+set_default_variables()  # So that a run in this process equals one on the command line.
+
 # `make` installs PyTorch in a separate directory. transformers checks for it only on import.
 sys.path.append(f"{sys.prefix}/extras/bench")
 

@@ -37,6 +37,7 @@ from coconut_jax.methods.catalog import (
     get_all_option_types,
     import_method_file,
 )
+from coconut_jax.runtime.environment import set_default_variables
 from coconut_jax.runtime.errors import CoconutError, Interrupted, escape_control_characters, look_up
 from coconut_jax.runtime.flags import get_scalar_type, is_nullable, parse_value
 
@@ -65,6 +66,7 @@ FLAG_DEFINERS: dict[type, Callable[..., Any]] = {
 
 def console() -> None:
     """The entry point of `coconut-jax`. It changes process-wide state, and may exit at once."""
+    set_default_variables()
     # Native code such as Gloo prints too. Redirect that to stderr, so stdout has only results.
     sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
     os.dup2(2, 1)

@@ -1,4 +1,4 @@
-"""Environment variables: the cache location, and defaults for those that libraries read."""
+"""Environment variables: the cache location, and the command line's defaults for libraries."""
 
 import os
 from pathlib import Path
@@ -11,11 +11,10 @@ EXTRA_OPTIONS_FLAG = "--xla_backend_extra_options"
 
 
 def set_default_variables() -> None:
-    """Sets each variable that the user has not set."""
-    # On import, transformers would warn that PyTorch is absent. We use none of its models.
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    # If TensorFlow is installed, as on Colab, etils would use it for gs:// instead of gcsfs.
-    os.environ.setdefault("EPATH_USE_TF", "0")
+    """Sets each variable that the user has not set. Call it before JAX is imported.
+
+    They affect the whole process, so only the command line calls it, and never the Python API.
+    """
     # JAX fails to start if both variables are set. Every version reads the older, longer name.
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_MEMORY_FRACTION))

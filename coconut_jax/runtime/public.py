@@ -1,8 +1,10 @@
 """The decorator of the public Python functions."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
 
 from coconut_jax.runtime import storage
 from coconut_jax.runtime.errors import CoconutError
@@ -27,7 +29,7 @@ def public_api[**P, T](function: Callable[P, T]) -> Callable[P, T]:
             if annotations[name] is not inspect.Parameter.empty:
                 bound.arguments[name] = check_type(name, value, annotations[name])
         try:
-            with storage.translate_network_errors():
+            with storage.translate_network_errors(), _suppress_pytorch_warning():
                 return function(*bound.args, **bound.kwargs)
         except OSError as error:
             raise CoconutError(str(error)) from error
@@ -35,3 +37,18 @@ def public_api[**P, T](function: Callable[P, T]) -> Callable[P, T]:
             raise CoconutError("The host is out of memory. Free some, or use less data.") from error
 
     return call_with_checks
+
+
+@contextlib.contextmanager
+def _suppress_pytorch_warning() -> Iterator[None]:
+    """On import, transformers warns if PyTorch is absent. We use none of its models."""
+
+    def is_relevant(record: logging.LogRecord) -> bool:
+        return not record.getMessage().startswith("PyTorch was not found")
+
+    logger = logging.getLogger("transformers")
+    logger.addFilter(is_relevant)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_relevant)

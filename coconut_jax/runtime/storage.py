@@ -17,6 +17,7 @@ from typing import IO, Any
 import filelock
 import fsspec
 from etils import epath
+from etils.epath import backend, gpath
 
 from coconut_jax.runtime.errors import CoconutError, summarize_error
 
@@ -24,6 +25,14 @@ PathLike = str | os.PathLike[str]
 
 HEARTBEAT_SECONDS = 5.0  # How often a lease in a bucket is renewed.
 BUCKET_CLIENT_MODULES = ("gcsfs", "aiohttp", "google.auth", "google.api_core")
+
+
+class BucketPath(gpath.PosixGPath):
+    """A gs:// path that uses gcsfs. etils would use TensorFlow if it is installed, as on Colab."""
+
+    @property
+    def _backend(self) -> backend.Backend:
+        return backend.fsspec_backend
 
 
 def is_remote(path: PathLike) -> bool:
@@ -38,7 +47,7 @@ def resolve_path(path: PathLike) -> epath.Path:
         raise CoconutError(f"{path} is neither a directory nor a gs:// address.")
     # Other processes write to the bucket too, so a cached directory listing could be stale.
     fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
-    return epath.Path(path)
+    return BucketPath(path)
 
 
 def is_bucket_error(error: BaseException) -> bool:
@@ -87,8 +96,9 @@ def write_json(path: epath.Path, record: Mapping[str, Any]) -> None:
 
 
 def copy_files(source: PathLike, target: PathLike) -> None:
-    for name in list_names(epath.Path(source)):
-        write_atomically(epath.Path(target, name), epath.Path(source, name).read_bytes())
+    source_directory, target_directory = resolve_path(source), resolve_path(target)
+    for name in list_names(source_directory):
+        write_atomically(target_directory / name, (source_directory / name).read_bytes())
 
 
 def link_or_copy(source: epath.Path, target: epath.Path) -> None:

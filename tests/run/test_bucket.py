@@ -105,7 +105,7 @@ def test_unauthorized_bucket_raises_a_clear_error(bucket):
 @pytest.mark.slow
 def test_gcsfs_is_used_even_if_tensorflow_is_installed(tmp_path):
     (tmp_path / "tensorflow.py").touch()
-    script = "import coconut_jax; from etils import epath; print(epath.Path('gs://b/r')._backend)"
-    environment = {k: v for k, v in os.environ.items() if k != "EPATH_USE_TF"}
-    stdout = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment)
+    script = "from coconut_jax.runtime.storage import resolve_path; "
+    script += "print((resolve_path('gs://b/r') / 'a/b').parent.with_name('c')._backend)"
+    stdout = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path)
     assert b"_FileSystemSpecBackend" in stdout

@@ -1,5 +1,7 @@
 import dataclasses
 import os
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import jax
@@ -213,6 +215,29 @@ def test_the_default_xla_flag_is_added_once_to_the_flags_of_the_user(monkeypatch
     set_default_variables()
     set_default_variables()
     assert os.environ["XLA_FLAGS"] == expected
+
+
+def test_only_the_command_line_changes_the_environment():
+    """Importing starts no backend either, so a host program can still set its own XLA flags."""
+    script = """
+import os, sys
+import jax
+from jax._src import xla_bridge
+
+environment, config = dict(os.environ), dict(jax.config.values)
+import coconut_jax.methods
+from coconut_jax import *
+from coconut_jax.methods import *
+from coconut_jax.commands.cli import console
+
+assert dict(os.environ) == environment, os.environ.items() ^ environment.items()
+assert config.items() <= jax.config.values.items()
+assert not xla_bridge.backends_are_initialized()
+console()
+assert "xla_cpu_disable_loop_unrolling" in os.environ["XLA_FLAGS"]
+"""
+    environment = {name: os.environ[name] for name in ("PATH", "JAX_PLATFORMS")}
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT, env=environment)
 
 
 def test_only_one_module_uses_private_jax_apis():
