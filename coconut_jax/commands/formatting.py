@@ -45,7 +45,7 @@ def _format_votes(votes: Votes) -> list[str]:
     return [
         f"That is a vote of {votes['samples']}, at temperature {votes['temperature']:g}. "
         "pass@k uses the correct answer to pick a sample, so it is not an accuracy.",
-        format_line(f"sampled {votes['sampled']}", votes["vote"]),
+        format_line(f"sampler {votes['sampled']}", votes["vote"]),
         format_line("control, with only the answer sampled", votes["answer_only"]),
         f"  greedy decoding: {votes['greedy']['accuracy']:.1%}",
     ]

@@ -16,7 +16,9 @@ from coconut_jax.inference.intervals import Accuracy, compute_accuracy
 from coconut_jax.inference.sampling import Sampling, SamplingInputs, decode_samples, derive_seeds
 from coconut_jax.inference.scoring import DEFAULT_SCORER, Scorer
 from coconut_jax.model.transformer import Params, Transformer
+from coconut_jax.runtime.errors import CoconutError
 from coconut_jax.thinking.context import Patch
+from coconut_jax.thinking.exploration import ExploringThinker
 from coconut_jax.thinking.thinker import COCONUT, Thinker
 from coconut_jax.tokens.layout import Encoded, Layout, Row, encode_examples, require_fits_context
 from coconut_jax.tokens.tokenizer import Tokenizer
@@ -46,6 +48,10 @@ class Reply(NamedTuple):
     thoughts: list[list[TokenProbability]]
     new_tokens: int
     samples: Sequence[str] = ()
+
+
+# The fields of a prediction, apart from the example's extra fields.
+PREDICTION_FIELDS = ("question", "expected", "steps", "correct", *Reply._fields)
 
 
 class Summary(Accuracy):
@@ -98,6 +104,30 @@ class Reasoner:
     def makes_thoughts(self) -> bool:
         """Whether the model computes thoughts that depend on the question, unlike pause tokens."""
         return self.thinker.feeds_back and self.layout.thoughts > 0
+
+    @property
+    def _base_thinker(self) -> Thinker:
+        """The thinker without the exploration that reinforcement learning adds to it."""
+        return self.thinker.policy if isinstance(self.thinker, ExploringThinker) else self.thinker
+
+    def choose_sampler(self) -> str:
+        """Returns the sampler that `sampling` names, or else the method's default.
+
+        Reinforcement learning does not change the default, so pass@k before and after it compare.
+        """
+        is_available = {
+            "policy": self._base_thinker.is_stochastic,
+            "thoughts": self.makes_thoughts,
+            "text": True,
+            "exploration": self.thinker is not self._base_thinker,
+        }
+        names = [name for name in is_available if is_available[name]]
+        sampler = (self.sampling and self.sampling.sampler) or names[0]
+        if sampler not in names:
+            raise CoconutError(
+                f"This model has no --sampler={sampler}. Choose from: {', '.join(names)}."
+            )
+        return sampler
 
     @property
     def answer_token(self) -> int:
@@ -189,7 +219,7 @@ class Reasoner:
             }
             if not reply.samples:
                 del prediction["samples"]
-            predictions.append(example.get_extra_fields(taken=prediction) | prediction)
+            predictions.append(example.get_extra_fields(taken=PREDICTION_FIELDS) | prediction)
         groups = group_by_step_count(predictions)
         summary = Summary(
             **compute_accuracy([prediction["correct"] for prediction in predictions]),
@@ -231,13 +261,9 @@ class Reasoner:
     def _generate_by_vote(
         self, prompts: EncodedPrompts, patch: Patch, sampling: Sampling
     ) -> tuple[list[Reply], float]:
-        """Samples several replies to each of `prompts`, and returns one with the majority answer.
-
-        A stochastic thinker uses its own randomness, and samples its tokens. Any other model with
-        continuous thoughts gets noise in them, and decodes greedily. The rest sample their tokens.
-        """
-        rows, is_stochastic = prompts.rows, self.thinker.is_stochastic and not sampling.answer_only
-        is_noisy = self.makes_thoughts and not (sampling.answer_only or is_stochastic)
+        """Samples replies to each of `prompts`, and returns one with the majority answer."""
+        rows, sampler = prompts.rows, "text" if sampling.answer_only else self.choose_sampler()
+        is_noisy, is_stochastic = sampler == "thoughts", sampler in ("policy", "exploration")
         stop_criteria = self._create_stop_criteria(prompts)
         sampling_inputs = SamplingInputs(
             derive_seeds([row.prompt for row in rows], sampling.seed),
@@ -248,7 +274,9 @@ class Reasoner:
             ),
         )
         sampling_reasoner = dataclasses.replace(
-            self, batching=self.batching._replace(samples=sampling.samples)
+            self,
+            thinker=self.thinker if sampler == "exploration" else self._base_thinker,
+            batching=self.batching._replace(samples=sampling.samples),
         )
         static_argument, winners = (stop_criteria, sampling.samples, is_stochastic), []
         decoded, seconds = sampling_reasoner.map_rows(

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int, UInt32
 from coconut_jax.inference.decode import Choice, Decoded, DecodeState, Logits, StopCriteria, decode
 from coconut_jax.model.dropout import draw_gumbel, draw_normal, fold_in
 from coconut_jax.model.transformer import Params, Transformer
-from coconut_jax.runtime.errors import CoconutError
+from coconut_jax.runtime.errors import CoconutError, look_up
 from coconut_jax.runtime.flags import MAX_SEED, require_in_range
 from coconut_jax.thinking.context import Patch
 from coconut_jax.thinking.thinker import Thinker
@@ -24,6 +24,13 @@ from coconut_jax.tokens.batching import Prompt, Tensor
 
 DEFAULT_TEMPERATURE = 0.6  # The value that You et al. (2025) use for Coconut.
 MAX_SAMPLES = 256
+# What each sampler varies between the samples.
+SAMPLERS = {
+    "thoughts": "noisy thoughts, greedy text",
+    "text": "deterministic thoughts, sampled text",
+    "policy": "the method's own random thoughts, sampled text",
+    "exploration": "GRPO's exploration, sampled text",
+}
 
 
 class Sampling(NamedTuple):
@@ -36,26 +43,32 @@ class Sampling(NamedTuple):
         seed: The random seed.
         answer_only: Whether this is the control condition, which samples only the answer. The
             tokens before the answer are then greedy, and the thoughts have no noise.
+        sampler: One of `SAMPLERS`, or None for the default of the model's method.
     """
 
     samples: int
     temperature: float
     seed: int = 0
     answer_only: bool = False
+    sampler: str | None = None
 
     @classmethod
     def from_flags(
-        cls, samples: int | None, temperature: float | None, seed: int
+        cls, samples: int | None, temperature: float | None, seed: int, sampler: str | None = None
     ) -> "Sampling | None":
         """Validates the flags. Returns None, for greedy decoding, if none of them is set."""
         require_in_range("samples", samples, 1, MAX_SAMPLES)
         require_in_range("temperature", temperature, 0, 1000)
         require_in_range("seed", seed, 0, MAX_SEED)
+        if sampler is not None:
+            look_up("sampler", sampler, SAMPLERS)
         if samples is None and temperature is None:
-            if seed:
-                raise CoconutError("--seed would have no effect without --samples. Drop it.")
+            if seed or sampler:
+                flag = "seed" if seed else "sampler"
+                raise CoconutError(f"--{flag} would have no effect without --samples. Drop it.")
             return None
-        return cls(samples or 1, DEFAULT_TEMPERATURE if temperature is None else temperature, seed)
+        temperature = DEFAULT_TEMPERATURE if temperature is None else temperature
+        return cls(samples or 1, temperature, seed, sampler=sampler)
 
 
 class SamplingInputs(NamedTuple):

@@ -94,6 +94,7 @@ class Model:
         patch: Replacements | None = None,
         samples: int | None = None,
         temperature: float | None = None,
+        sampler: str | None = None,
         seed: int = 0,
         soft_tokens: int | None = None,
     ) -> list[Reply]:
@@ -108,8 +109,11 @@ class Model:
                 for each question, or to a function from that thought's (question, width) array to
                 its replacement. The later thoughts are computed from the patched one.
             samples: Samples this many replies, and returns the first with the most common answer.
-            temperature: The standard deviation of the noise on each thought or, for a model without
-                thoughts, the sampling temperature of its text. By default, 0.6.
+            temperature: With the sampler "thoughts", the standard deviation of the noise on each
+                thought. With the others, the sampling temperature of the text. By default, 0.6.
+            sampler: "thoughts", "text", "policy" for a stochastic method's own randomness, or
+                "exploration" for that of grpo. By default, the first that the method has of
+                "policy", "thoughts" and "text".
             seed: Seeds the samples.
             soft_tokens: A `cot` or `coconut` model thinks in mixtures of this many tokens.
 
@@ -120,7 +124,7 @@ class Model:
             vectors = model.thoughts(questions)
             replies = model.ask(questions, patch={0: vectors[::-1, 0]})
         """
-        sampling = Sampling.from_flags(samples, temperature, seed)
+        sampling = Sampling.from_flags(samples, temperature, seed, sampler)
         with self._encode_questions(questions, thoughts, patch, sampling, soft_tokens) as inputs:
             reasoner, prompts, intervention = inputs
             return reasoner.generate_replies(prompts, intervention)[0] if prompts.rows else []
@@ -339,6 +343,7 @@ class Model:
             **self.compute_score_context(questions, reasoner, evaluation),
         )
         if votes:
+            votes["sampled"] = reasoner.choose_sampler()
             score["sampling"], score["pass_at_k"] = votes, votes["vote"]["pass_at"]
         return score, evaluation.predictions
 

@@ -31,6 +31,7 @@ def evaluate(
     thoughts: int | None = None,
     samples: int | None = None,
     temperature: float | None = None,
+    sampler: str | None = None,
     seed: int = 0,
     soft_tokens: int | None = None,
     eval_examples: int | None = None,
@@ -46,7 +47,7 @@ def evaluate(
         split: Only with "train" are training questions scored.
         thoughts: The number of thoughts. By default, the checkpoint's own.
         samples: Scores a majority vote over this many replies, and its controls.
-        temperature, seed, soft_tokens: As for `Model.ask`.
+        temperature, sampler, seed, soft_tokens: As for `Model.ask`.
         eval_examples: Scores only this many questions.
         output: A new file for the predictions. By default, one in the run directory.
         options: The data flags.
@@ -57,7 +58,7 @@ def evaluate(
     """
     require_split(split)
     require_in_range("eval_examples", eval_examples, 1)
-    sampling = Sampling.from_flags(samples, temperature, seed)
+    sampling = Sampling.from_flags(samples, temperature, seed, sampler)
     if output:
         require_new_file(output := Path(output).expanduser())
     model, data = load(workdir, mesh=mesh), None if dataset is None else to_dataset(dataset)
@@ -67,7 +68,8 @@ def evaluate(
     count, digest = "own" if thoughts is None else thoughts, compute_fingerprint(questions.examples)
     name = f"eval-{questions.split}-{model.checkpoint.step}-{count}thoughts-{digest}"
     if sampling:
-        name += f"-{sampling.samples}samples-at{sampling.temperature}-seed{seed}"
+        name += f"-{sampling.samples}samples-{result['sampling']['sampled']}"
+        name += f"-at{sampling.temperature}-seed{seed}"
     if soft_tokens:
         name += f"-soft{soft_tokens}"
     try:

@@ -25,6 +25,7 @@ def generate(
     thoughts: int | None = None,
     samples: int | None = None,
     temperature: float | None = None,
+    sampler: str | None = None,
     seed: int = 0,
     soft_tokens: int | None = None,
 ) -> GenerationResult:
@@ -33,7 +34,7 @@ def generate(
     Args:
         workdir: The run directory.
         thoughts: The number of thoughts. By default, the checkpoint's own.
-        samples, temperature, seed, soft_tokens: As for `Model.ask`.
+        samples, temperature, sampler, seed, soft_tokens: As for `Model.ask`.
 
     Example:
         print(coconut_jax.generate("runs/first", "Is Tom a lempus or scrompus?")["answer"])
@@ -44,6 +45,7 @@ def generate(
         thoughts=thoughts,
         samples=samples,
         temperature=temperature,
+        sampler=sampler,
         seed=seed,
         soft_tokens=soft_tokens,
     )

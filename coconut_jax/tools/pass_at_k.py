@@ -2,6 +2,7 @@
 
 from matplotlib.figure import Figure
 
+from coconut_jax.inference.sampling import SAMPLERS
 from coconut_jax.run.results import Score
 from coconut_jax.runtime.plotting import escape_label, get_series_style
 
@@ -10,7 +11,7 @@ def plot_pass_at_k(score: Score) -> Figure:
     votes, figure = score["sampling"], Figure(figsize=(6.5, 4), layout="constrained")
     axes, k_values = figure.subplots(), list(map(int, votes["vote"]["pass_at"]))
     curves = {
-        f"pass@k, sampled {votes['sampled']}": votes["vote"],
+        f"pass@k, sampler {votes['sampled']}": votes["vote"],
         "pass@k, only the answer sampled": votes["answer_only"],
     }
     for index, (label, vote) in enumerate(curves.items()):
@@ -22,7 +23,8 @@ def plot_pass_at_k(score: Score) -> Figure:
     axes.set_xticks(k_values, list(map(str, k_values)))
     axes.set(xlabel="samples, k", ylabel="questions solved (%)", ylim=(-2, 102))
     title = f"{score['method']} on {score['title']}, temperature {votes['temperature']:g}"
-    axes.set_title(escape_label(title), fontsize=10)
+    sampler = f"sampler {votes['sampled']}: {SAMPLERS[votes['sampled']]}"
+    axes.set_title(f"{escape_label(title)}\n{sampler}", fontsize=10)
     axes.legend(fontsize="small")
     axes.grid(color="0.9")
     return figure

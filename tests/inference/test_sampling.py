@@ -165,7 +165,12 @@ def test_eval_reports_the_vote_with_its_controls(finished, capsys):
 
 @pytest.mark.parametrize(
     "flags",
-    [{"samples": 0}, {"samples": 257}, {"temperature": -1}, {"seed": 1}, {"soft_tokens": 0}],
+    [
+        *({"samples": 0}, {"samples": 257}, {"temperature": -1}, {"seed": 1}, {"soft_tokens": 0}),
+        {"sampler": "text"},
+        {"sampler": "policy", "samples": 2},
+        {"sampler": "exploration", "samples": 2},
+    ],
 )
 def test_a_flag_out_of_range_or_without_effect_is_rejected(model, flags):
     with pytest.raises(CoconutError, match=f"--{min(flags)}"):

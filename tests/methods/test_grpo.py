@@ -13,6 +13,7 @@ from coconut_jax import CoconutError
 from coconut_jax.commands.cli import main
 from coconut_jax.methods import register_reward
 from coconut_jax.run.saved import SavedRun
+from coconut_jax.tools.pass_at_k import plot_pass_at_k
 
 pytestmark = pytest.mark.usefixtures("mesh")
 FLAGS = {"method": "grpo", "batch_size": 8, "group_size": 4, "epochs": 2, "learning_rate": 0.01}
@@ -63,10 +64,23 @@ def test_grpo_trains_only_the_value_matrices_and_resumes_without_its_initial_run
     assert_same_run(train("resumed", init_from=source)["workdir"], result)
 
     score = coconut_jax.evaluate(result["workdir"], samples=4, temperature=0)
-    assert score["sampling"]["sampled"] == "policy"
+    assert score["sampling"]["sampled"] == "thoughts"
     assert list(score["pass_at_k"]) == ["1", "2", "4"]
     assert score["sampling"]["greedy"]["accuracy"] == result["accuracy"]
     assert coconut_jax.export(result["workdir"], tmp_path / "exported")["thoughts"] == 2
+
+
+@pytest.mark.slow
+def test_equal_flags_give_the_same_samples_before_and_after_grpo(train, finished):
+    workdir = train("unchanged", learning_rate=0, max_steps=1)["workdir"]
+    flags = {"samples": 4, "temperature": 2.0, "split": "test"}
+    before, after = (coconut_jax.evaluate(x, **flags) for x in (finished["workdir"], workdir))
+    explored = coconut_jax.evaluate(workdir, sampler="exploration", **flags)
+    scores = before, after, explored
+    assert [x["sampling"]["sampled"] for x in scores] == ["thoughts", "thoughts", "exploration"]
+    samples = [[line["samples"] for line in read_lines(x["predictions"])] for x in scores]
+    assert samples[0] == samples[1] != samples[2]
+    assert "sampler exploration" in plot_pass_at_k(explored).axes[0].get_title()
 
 
 @pytest.mark.release
