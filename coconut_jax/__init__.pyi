@@ -6,7 +6,9 @@ from .model.factory import set_attention as set_attention
 from .run.logging.events import Event as Event
 from .run.model import Model as Model
 from .run.model import load as load
+from .run.sharing import share as share
 from .run.train import train as train
+from .run.user_code import allow_changed_code as allow_changed_code
 from .runtime.errors import CoconutError as CoconutError
 from .runtime.hosts import join as join
 from .tools.analysis.analyze import analyze as analyze

@@ -9,7 +9,6 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import tqdm
@@ -27,6 +26,7 @@ from coconut_jax.commands import (
     import_run,
     inspect,
     prompt,
+    share,
     table,
     train,
 )
@@ -35,7 +35,7 @@ from coconut_jax.commands.usage import format_command_help, format_overview
 from coconut_jax.methods.catalog import (
     REINFORCEMENT_METHODS,
     get_all_option_types,
-    import_method_file,
+    import_method_files,
 )
 from coconut_jax.runtime.environment import set_default_variables
 from coconut_jax.runtime.errors import CoconutError, Interrupted, escape_control_characters, look_up
@@ -52,10 +52,12 @@ COMMANDS = {
     "prompt": prompt.COMMAND,
     "import": import_run.COMMAND,
     "export": export.COMMAND,
+    "share": share.COMMAND,
     "estimate": estimate.COMMAND,
     "bench": bench.COMMAND,
 }
 GARBAGE_COLLECTION_THRESHOLD = 200_000  # The net allocations between two collections.
+REPEATABLE_FLAGS = ("method_file", "sweep")  # For any other flag, the last value applies.
 FLAG_DEFINERS: dict[type, Callable[..., Any]] = {
     str: flags.DEFINE_string,
     int: flags.DEFINE_integer,
@@ -108,8 +110,7 @@ def _run_command(arguments: list[str]) -> str | None:
     # The method file defines more flags, so a first pass skips those that are unknown.
     values, unparsed = _parse_flags(arguments, command.flags, known_only=True)
     if needs_help:
-        if "method_file" in values:
-            import_method_file(Path(values["method_file"]).expanduser())
+        import_method_files(values.get("method_file", ()))
         return format_command_help(name, command)
     if not command.has_method_options:
         _parse_flags(arguments, command.flags)
@@ -117,18 +118,21 @@ def _run_command(arguments: list[str]) -> str | None:
         _require_flags(name, command, values)
     from coconut_jax.runtime import hosts  # noqa: PLC0415  --help does not need JAX.
 
-    with contextlib.redirect_stdout(sys.stderr):  # Libraries print too.
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # Libraries print too.
         if host_flags := {flag: values[flag] for flag in HOST_FLAGS if flag in values}:
             hosts.join(**host_flags)
         if "method_file" in values:
             hosts.join()  # The file may initialize JAX's backend.
-            import_method_file(Path(values["method_file"]).expanduser())
+            import_method_files(values["method_file"])
         if unparsed:
             values, _ = _parse_flags(arguments, command.flags | _list_option_flags(values))
             _require_flags(name, command, values)
         if "attention" in values:
             coconut_jax.set_attention(values["attention"])
-        handled = (*HOST_FLAGS, "method_file", "attention", "json")
+        if values.get("allow_changed_code"):
+            stack.enter_context(coconut_jax.allow_changed_code())
+        handled = (*HOST_FLAGS, "method_file", "allow_changed_code", "attention", "json")
         keywords = {flag: value for flag, value in values.items() if flag not in handled}
         result = getattr(coconut_jax, command.function)(**keywords)
     format_result = json.dumps if values.get("json") else command.format_result
@@ -158,7 +162,8 @@ def _parse_flags(
     flag_values = flags.FlagValues()
     for name, (annotation, description) in accepted.items():
         flag_type = str if is_nullable(annotation) else get_scalar_type(annotation)
-        FLAG_DEFINERS[flag_type](name, None, description, flag_values=flag_values)
+        define = flags.DEFINE_multi_string if name in REPEATABLE_FLAGS else FLAG_DEFINERS[flag_type]
+        define(name, None, description, flag_values=flag_values)
     try:
         _, *unparsed = flag_values(arguments, known_only=known_only)
     except (flags.Error, UnicodeDecodeError) as error:
@@ -169,4 +174,6 @@ def _parse_flags(
     for name, text in values.items():
         if is_nullable(annotation := accepted[name][0]):
             values[name] = parse_value(name, text, annotation)
+    if "sweep" in values:
+        values["sweep"] = ";".join(values["sweep"])
     return values, unparsed

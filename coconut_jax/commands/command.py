@@ -18,16 +18,24 @@ DATASET_NAMES = (
     *("gsm8k", "gsm8k_aug", "multiplication", "svamp", "gsm_hard", "multiarith"),
 )
 
+
+def _describe_field(metadata: Mapping[str, Any]) -> str:
+    """Returns a flag's help text, with its choices or with a lower bound that is not obvious."""
+    bound = f"At least {metadata['low']}." if metadata["low"] > 1 else ""
+    return f"{metadata['help']} {' | '.join(metadata['choices']) or bound}".strip()
+
+
 SETTING_FLAGS: dict[str, Flag] = {
     field.name: (
         field.type if field.name in NULLABLE_SETTINGS else get_scalar_type(field.type),
-        f"{field.metadata['help']} {' | '.join(field.metadata['choices'])}".strip(),
+        _describe_field(field.metadata),
     )
     for field in (*Settings.list_flag_fields(), *DataOptions.list_flag_fields())
 }
 SHARED_FLAGS: dict[str, Flag] = SETTING_FLAGS | {
     "method": (str, f"{' | '.join(PACKAGE_METHODS)}, or one from --method_file."),
-    "method_file": (str, "A Python file of yours that registers methods. It is run first."),
+    "method_file": (str, "A Python file that registers methods or rewards. It may be repeated."),
+    "allow_changed_code": (bool, "Accept a run whose method or reward has been edited since."),
     "dataset": (str, f"A file, a directory of splits, or: {', '.join(DATASET_NAMES)}."),
     "workdir": (str, "The run directory."),
     "max_steps": (int, "Stop when the run has made this many updates in total."),
@@ -52,6 +60,11 @@ SHARED_FLAGS: dict[str, Flag] = SETTING_FLAGS | {
 LIMIT_FLAGS = ("max_steps", "max_minutes", "checkpoint_every", "micro_batch_size", "remat", "mesh")
 INFERENCE_FLAGS: dict[str, Flag] = {
     **{name: SHARED_FLAGS[name] for name in ("thoughts", "samples", "temperature")},
+    "sampler": (
+        str,
+        "thoughts | text | policy | exploration. By default, policy for a stochastic method, "
+        "thoughts for one with thoughts, and otherwise text. grpo does not change the default.",
+    ),
     "seed": (int, "Seeds the samples."),
     "soft_tokens": (int, "cot, coconut: think in mixtures of this many most likely tokens."),
 }
@@ -84,4 +97,5 @@ class Command(NamedTuple):
     @property
     def flags(self) -> dict[str, Flag]:
         known = SHARED_FLAGS | dict(self.own_flags)
-        return {name: known[name] for name in (*self.required, *self.optional, "json")}
+        code_flags = ("allow_changed_code",) if "method_file" in self.optional else ()
+        return {name: known[name] for name in (*self.required, *self.optional, *code_flags, "json")}

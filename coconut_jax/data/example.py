@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, UInt64
 
-from coconut_jax.runtime.errors import look_up
+from coconut_jax.runtime.errors import CoconutError, look_up
 
 SPLITS = ("train", "validation", "test")
+
+UNKNOWN_EXTRA_FIELDS = "null"  # The `extra_fields_json` of an example that was stored without them.
 
 Hashes = UInt64[np.ndarray, " question"]
 
@@ -63,6 +65,11 @@ class Example:
 
     def get_extra_fields(self, taken: Collection[str] = ()) -> dict[str, Any]:
         """Returns the extra fields. A field name that is in `taken` gets the prefix "source_"."""
+        if self.extra_fields_json == UNKNOWN_EXTRA_FIELDS:
+            raise CoconutError(
+                "The run did not store the extra fields, and its data are now read differently. "
+                "Pass the data flags that give the same questions, steps and answers."
+            )
         fields = json.loads(self.extra_fields_json or "{}")
         return {f"source_{name}" if name in taken else name: fields[name] for name in fields}
 
@@ -75,6 +82,15 @@ def compute_fingerprint(examples: Iterable[Example]) -> str:
     digest = hashlib.sha256()
     for example in examples:
         digest.update(json.dumps([example.question, example.steps, example.answer]).encode())
+    return digest.hexdigest()[:16]
+
+
+def compute_metadata_fingerprint(examples: Iterable[Example]) -> str:
+    """Returns a digest of what `compute_fingerprint` omits: the graphs and the extra fields."""
+    digest = hashlib.sha256()
+    for example in examples:
+        metadata = example.graph and vars(example.graph), example.get_extra_fields()
+        digest.update(json.dumps(metadata, sort_keys=True).encode())
     return digest.hexdigest()[:16]
 
 

@@ -5,12 +5,11 @@ This module does not import JAX. A built-in method's file is imported when the m
 
 import dataclasses
 import importlib
-import importlib.machinery
-import importlib.util
 import inspect
 import re
 import sys
-from collections.abc import Callable, Collection, Mapping
+import types
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -22,8 +21,10 @@ from coconut_jax.methods.options import (
     read_option_help,
     require_valid_options,
 )
+from coconut_jax.methods.rewards import REGISTERED_REWARDS
 from coconut_jax.methods.settings import CURRICULUM_SETTINGS, RECIPES, Settings
 from coconut_jax.runtime.errors import CoconutError, look_up
+from coconut_jax.runtime.source_code import compute_code_digest, find_importing_file
 
 if TYPE_CHECKING:
     from coconut_jax.methods.stage import Proofs, Stage
@@ -49,7 +50,7 @@ class PublishedResult(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Method:
-    """A registered method. The attributes are the arguments of `register`."""
+    """A registered method. The attributes are the arguments of `register`, and a digest."""
 
     name: str
     stage_function: Callable[..., "list[Stage]"]
@@ -57,6 +58,7 @@ class Method:
     list_used_settings: Callable[[Settings], Collection[str]]
     recipes: Mapping[str, Mapping[str, Any]]
     published: Mapping[str, PublishedResult]
+    code_digest: str | None  # Of the user's source code, as it was at registration.
 
     @property
     def option_types(self) -> dict[str, Any]:
@@ -90,7 +92,8 @@ def register[F: Callable[..., Any]](
 ) -> Callable[[F], F]:
     """Returns a decorator that registers a function from settings to stages as `--method=name`.
 
-    A run directory stores only `name`. To open the run, register the method again first.
+    A run directory stores `name` and a digest of the source code. To open the run, register the
+    method again first.
 
     Args:
         name: Letters, digits and underscores.
@@ -124,8 +127,15 @@ def register[F: Callable[..., Any]](
             raise CoconutError(
                 f"The function of the method {name} should take ({', '.join(parameters)})."
             ) from error
+        digest = compute_code_digest(stage_function, find_importing_file())
         REGISTERED_METHODS[name] = Method(
-            name, stage_function, options, list_used_settings, recipes or {}, published or {}
+            name,
+            stage_function,
+            options,
+            list_used_settings,
+            recipes or {},
+            published or {},
+            digest,
         )
         return stage_function
 
@@ -174,12 +184,31 @@ def describe_options(name: str) -> dict[str, OptionHelp]:
     return descriptions
 
 
-def import_method_file(path: Path) -> None:
-    """Runs the Python file at `path`, which registers methods. Its directory joins `sys.path`."""
-    module_name = f"coconut_method_file_{path.stem}"
-    loader = importlib.machinery.SourceFileLoader(module_name, str(path))
-    spec = importlib.util.spec_from_file_location(module_name, path, loader=loader)
-    assert spec is not None
-    sys.path.append(str(path.resolve().parent))
-    sys.modules[module_name] = importlib.util.module_from_spec(spec)
-    loader.exec_module(sys.modules[module_name])
+def import_method_files(paths: Iterable[str]) -> None:
+    """Runs each Python file in `paths`, and refuses two different definitions of one name."""
+    digests: dict[str, str | None] = {}
+    for path in dict.fromkeys(Path(path).expanduser().resolve() for path in paths):
+        methods, rewards = dict(REGISTERED_METHODS), dict(REGISTERED_REWARDS)
+        _import_file(path)
+        new_digests = {
+            f"method {name}": method.code_digest
+            for name, method in REGISTERED_METHODS.items()
+            if method is not methods.get(name)
+        } | {
+            f"reward {name}": compute_code_digest(reward)
+            for name, reward in REGISTERED_REWARDS.items()
+            if reward is not rewards.get(name)
+        }
+        for name, digest in new_digests.items():
+            if digests.setdefault(name, digest) != digest:
+                raise CoconutError(f"{path} and another --method_file both register the {name}.")
+
+
+def _import_file(path: Path) -> None:
+    """Runs the Python file at `path` as a new module. Its directory joins `sys.path`."""
+    # Cached bytecode could be older than the source that the digest is computed from.
+    code = compile(path.read_bytes(), path, "exec", dont_inherit=True)
+    module = types.ModuleType(f"coconut_method_file_{len(sys.modules)}")
+    module.__file__, sys.modules[module.__name__] = str(path), module
+    sys.path.append(str(path.parent))
+    exec(code, vars(module))

@@ -163,6 +163,13 @@ def list_steps(directory: epath.Path) -> list[int]:
     )
 
 
+def list_checkpoint_paths(directory: epath.Path) -> list[epath.Path]:
+    """Returns the directories of the complete checkpoints, and of the weights that LoRA freezes."""
+    if not (steps := list_steps(directory)):
+        raise _create_no_checkpoint_error(directory)
+    return [*(directory / str(step) for step in steps), *directory.glob(f"{FROZEN_ITEM}-*")]
+
+
 def read_newest[T](directory: epath.Path, read: Callable[[Progress], T]) -> T:
     """Returns the result of `read` for the newest checkpoint that is not damaged."""
     errors = []
@@ -176,7 +183,7 @@ def read_newest[T](directory: epath.Path, read: Callable[[Progress], T]) -> T:
             log_message(f"{errors[0]}\nGoing back to the checkpoint of update {step:,}.")
         return result
     if not errors:
-        raise CoconutError(f"{directory.parent} has no checkpoint yet. Train it first.")
+        raise _create_no_checkpoint_error(directory)
     raise CoconutError(f"{errors[0]}\nRestore the directory from a copy, or train in a new one.")
 
 
@@ -248,7 +255,7 @@ def _convert_read_errors(path: epath.Path) -> Iterator[epath.Path]:
         raise CoconutError(
             f"Cannot read the checkpoint {path} "
             f"({type(error).__name__}: {_describe_cause(error)}).\n"
-            "It shows no damage, and is left as it is. Remove the cause, and try again."
+            "No corruption was detected, and it is unchanged. Remove the cause, and try again."
         ) from error
 
 
@@ -259,6 +266,10 @@ def _indicates_corruption(error: BaseException) -> bool:
         return True
     # Orbax wraps some errors in its own.
     return error.__cause__ is not None and _indicates_corruption(error.__cause__)
+
+
+def _create_no_checkpoint_error(directory: epath.Path) -> CoconutError:
+    return CoconutError(f"{directory.parent} has no checkpoint yet. Train it first.")
 
 
 def _create_corruption_error(path: epath.Path, symptom: str) -> CorruptCheckpointError:

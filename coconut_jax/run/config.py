@@ -36,6 +36,9 @@ class Config:
         first_epochs: The original `epochs`, if the run was extended.
         explicit_settings: The names of the settings and options that flags have set.
         vocabulary_digest: A digest of the tokenizer's vocabulary, if it is known.
+        code_digests: The result of `compute_code_digests`.
+        metadata_fingerprint: For a user's reward, a digest of the training examples' graphs and
+            extra fields, which it can read.
     """
 
     settings: Settings
@@ -51,6 +54,8 @@ class Config:
     first_epochs: int | None = None
     explicit_settings: Sequence[str] = ()
     vocabulary_digest: str | None = None
+    code_digests: dict[str, str | None] = dataclasses.field(default_factory=dict)
+    metadata_fingerprint: str | None = None
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "Config":
@@ -129,7 +134,11 @@ class Config:
         return get_dataset_title(self.dataset, self.settings.toy_data, self.data_options)
 
     def require_same_run(
-        self, settings: Settings, fingerprints: Mapping[str, str], path: object
+        self,
+        settings: Settings,
+        fingerprints: Mapping[str, str],
+        metadata_fingerprint: str | None,
+        path: object,
     ) -> None:
         """Refuses to resume the run at `path` with other `settings` or data.
 
@@ -148,6 +157,11 @@ class Config:
             changes.append(
                 f"--dataset was {self.dataset}, with other {' and '.join(splits)} data (the data "
                 "have changed, or are now read differently)"
+            )
+        elif not changes and self.metadata_fingerprint not in (None, metadata_fingerprint):
+            changes.append(
+                f"--dataset was {self.dataset}, with other values in the extra fields, which "
+                "--reward can read"
             )
         if changes:
             raise CoconutError(

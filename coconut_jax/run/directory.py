@@ -1,6 +1,7 @@
 """The files of a run directory. With several hosts, only the first one writes them."""
 
 import contextlib
+import dataclasses
 import importlib.metadata
 import json
 import re
@@ -16,6 +17,7 @@ from coconut_jax.run import migrate, splits
 from coconut_jax.run.config import Config
 from coconut_jax.run.results import Results
 from coconut_jax.run.trained_on import TrainingHashes
+from coconut_jax.run.user_code import CodeDigests, has_custom_reward
 from coconut_jax.runtime import hosts, storage
 from coconut_jax.runtime.console import log_message
 from coconut_jax.runtime.errors import CoconutError, summarize_error
@@ -69,7 +71,7 @@ class RunDirectory:
             parts = self.checkpoints, self.data, self.path / "predictions", self.tensorboard
             # The configs are copied last, since `exists` treats a directory with one as a run.
             for path in (*parts, *self.path.glob("curves.*"), self.metrics, self.results, *configs):
-                storage.link_or_copy(path, target / path.name)
+                storage.copy_tree(path, target / path.name, link=True)
 
         if not hosts.reduce_max(RunDirectory(target).config.exists()):
             hosts.run_on_leader(copy_files)
@@ -84,6 +86,16 @@ class RunDirectory:
         }
         return {n: versions[n] for n in sorted(versions, reverse=True) if versions[n].exists()}
 
+    def find_reported_version(self) -> "RunDirectory":
+        """Returns this run or, if its extension is unfinished, its last finished version."""
+        versions = [self, *self.list_earlier_versions().values()]
+        finished = self
+        if len(versions) > 1:
+            finished = next(filter(RunDirectory.is_finished, versions), self)
+        if finished is not self:
+            log_message(f"The run has not finished its added epochs. Using {finished.path}.")
+        return finished
+
     def is_finished(self) -> bool:
         results = self.read_results()
         return bool(results and self.read_config().is_finished(results))
@@ -94,8 +106,11 @@ class RunDirectory:
             for name in LIBRARIES
             for distribution in importlib.metadata.distributions(name=name)
         }
-        record = {"format": migrate.FORMAT, **config.to_record(), "versions": versions}
+        self.write_config_record(
+            {"format": migrate.FORMAT, **config.to_record(), "versions": versions}
+        )
 
+    def write_config_record(self, record: Mapping[str, Any]) -> None:
         def write_files() -> None:
             storage.write_json(self.config, record)
             storage.write_json(self.backup_config, record)
@@ -104,6 +119,15 @@ class RunDirectory:
         with hosts.synchronize_errors():
             if not self.config.exists():
                 raise CoconutError(f"All hosts must share {self.path}. Use NFS, or gs://.")
+
+    def update_code_digests(self, digests: CodeDigests) -> None:
+        """Stores `digests` in the config, and deletes the results that other code computed."""
+        config = self.read_config()
+        if hosts.reduce_max(any(digests[x] != config.code_digests.get(x) for x in digests)):
+            hosts.run_on_leader(lambda: self.results.unlink(missing_ok=True))
+            self.write_config(
+                dataclasses.replace(config, code_digests=config.code_digests | digests)
+            )
 
     def write_data(
         self,
@@ -122,7 +146,11 @@ class RunDirectory:
                 content = splits.encode_held_out_split(examples[split])
                 storage.write_atomically(self.get_split_path(split), content)
             if "train" in examples:
-                table = splits.encode_training_split(examples["train"], source_digest)
+                # Unused fields may be private, so they are stored only if a reward can read them.
+                has_extra_fields = has_custom_reward(self.read_config().settings.to_dict())
+                table = splits.encode_training_split(
+                    examples["train"], source_digest, has_extra_fields
+                )
                 storage.write_atomically(self.get_split_path("train"), table)
             storage.write_atomically(self.trained_on, trained_on.to_bytes())
 
@@ -149,12 +177,17 @@ class RunDirectory:
             return None
 
     def read_config(self) -> Config:
+        return self._parse_config(self.read_config_record())
+
+    def read_config_record(self) -> dict[str, Any]:
+        """Returns the content of config.json or, if that is not a valid config, of its backup."""
         if not self.exists():
             raise CoconutError(f"{self.path} is not a run directory: it has no config.json.")
         errors = []
         for path in (self.config, self.backup_config):
             try:
-                return self._parse_config(json.loads(path.read_bytes()))
+                self._parse_config(record := json.loads(path.read_bytes()))
+                return dict(record)
             except (FileNotFoundError, *PARSE_ERRORS) as error:
                 errors.append(summarize_error(error))
         raise CoconutError(f"{self.config} is damaged, or is not a run's ({errors[0]}).")
@@ -185,6 +218,11 @@ class RunDirectory:
         decode = splits.decode_training_split if split == "train" else splits.decode_held_out_split
         try:
             examples = decode(path.read_bytes(), path)
+        except FileNotFoundError as error:
+            raise CoconutError(
+                f"{self.path} holds no {split} examples. Pass --dataset, or run the train command "
+                "again to restore them."
+            ) from error
         except (OSError, *PARSE_ERRORS) as error:
             raise CoconutError(
                 f"{path} is damaged ({summarize_error(error)}). {REPAIR_HINT}"

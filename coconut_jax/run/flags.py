@@ -15,6 +15,7 @@ from coconut_jax.methods.catalog import BUILT_IN_METHODS
 from coconut_jax.methods.settings import RECIPES, PolicySource, Settings
 from coconut_jax.model import factory
 from coconut_jax.run.config import Config
+from coconut_jax.run.inheritance import inherit_flags
 from coconut_jax.runtime.console import log_message
 from coconut_jax.runtime.errors import CoconutError
 from coconut_jax.training.curriculum import needs_steps
@@ -38,7 +39,7 @@ class RunFlags:
     """The flags of `train`, `inspect` or `estimate`, validated before any slow work.
 
     Attributes:
-        values: The settings and options that the user has set.
+        values: The settings and options that the user has set, or that `init_from` implies.
     """
 
     dataset: Dataset
@@ -48,13 +49,20 @@ class RunFlags:
 
     @classmethod
     def create(
-        cls, dataset: AnyDataset, preset: str, flags: Mapping[str, Any], is_resuming: bool = False
+        cls,
+        dataset: AnyDataset,
+        preset: str,
+        flags: Mapping[str, Any],
+        stored: Config | None = None,
     ) -> "RunFlags":
-        """Validates `flags`. With `is_resuming`, other methods' options are ignored."""
-        data_options, values = DataOptions.split_flags(flags)
-        if is_resuming:
-            values = drop_foreign_options(values)
-        run_flags = cls(to_dataset(dataset), preset, data_options, select_explicit_flags(values))
+        """Validates `flags`, and adds those that `init_from` implies.
+
+        To resume a `stored` run, other methods' options are ignored.
+        """
+        dataset, (data_options, values) = to_dataset(dataset), DataOptions.split_flags(flags)
+        values = select_explicit_flags(drop_foreign_options(values) if stored else values)
+        values = inherit_flags(values, preset, str(dataset), stored)
+        run_flags = cls(dataset, preset, data_options, values)
         run_flags._require_applicable()
         return run_flags
 
@@ -116,8 +124,6 @@ class RunFlags:
             raise CoconutError(
                 f"--{scratch_only[0]} would have no effect on a pretrained model. Drop it."
             )
-        if settings.init_from and "convolution_width" in values:
-            raise CoconutError("--init_from decides the convolutions. Drop --convolution_width.")
         if values.get("mean_markers") and not settings.model:
             raise CoconutError("--mean_markers would have no effect on a new model. Drop it.")
         if settings.lora_rank and not (settings.model or settings.init_from):

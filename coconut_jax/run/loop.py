@@ -152,6 +152,8 @@ class Loop:
                 f"The run with --epochs={epochs} is kept. That command still gives its result."
             )
             directory.write_config(plan.config)
+        else:
+            directory.update_code_digests(plan.config.code_digests)
         if hosts.reduce_max(is_new or not directory.has_readable_data()):
             tokenizer, data = plan.loader.corpus.tokenizer, plan.data
             directory.write_data(

@@ -23,6 +23,7 @@ from coconut_jax.run.directory import HELD_OUT_SPLITS, RunDirectory
 from coconut_jax.run.flags import RunFlags
 from coconut_jax.run.initialization import create_backbone
 from coconut_jax.run.run_data import RunData
+from coconut_jax.run.user_code import compute_code_digests
 from coconut_jax.runtime import data_cache, devices, hosts
 from coconut_jax.runtime.console import log_message
 from coconut_jax.runtime.errors import CoconutError
@@ -127,6 +128,8 @@ class Plan:
             first_epochs=first_epochs,
             explicit_settings=flags.list_explicit_settings(),
             vocabulary_digest=_compute_vocabulary_digest(tokenizer),
+            code_digests=compute_code_digests(settings),
+            metadata_fingerprint=data.metadata_fingerprint,
         )
         checksum = zlib.crc32(repr((config.fingerprints, settings)).encode()) >> 1
         if hosts.reduce_max(checksum) != -hosts.reduce_max(-checksum):

@@ -2,7 +2,7 @@
 
 from typing import NotRequired, TypedDict
 
-from coconut_jax.inference.reasoner import Prediction, Summary
+from coconut_jax.inference.reasoner import PREDICTION_FIELDS, Prediction, Summary
 from coconut_jax.inference.voting import Votes
 
 
@@ -49,4 +49,9 @@ class Results(Score):
     steps: int
     stages: int
     train_step_compilations: int  # Executables that were built, or loaded from the cache.
-    example: Prediction
+    example: Prediction  # Without extra fields. The copy that `share` writes lacks this entry.
+
+
+def drop_extra_fields(prediction: Prediction) -> Prediction:
+    """Returns the greedy `prediction` without the data file's unused fields."""
+    return {x: prediction[x] for x in PREDICTION_FIELDS if x in prediction and x != "samples"}

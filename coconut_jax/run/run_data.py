@@ -5,11 +5,20 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from coconut_jax.data.digest import compute_source_digest
-from coconut_jax.data.example import SPLITS, Example, Hashes, compute_fingerprint, hash_questions
+from coconut_jax.data.example import (
+    SPLITS,
+    UNKNOWN_EXTRA_FIELDS,
+    Example,
+    Hashes,
+    compute_fingerprint,
+    compute_metadata_fingerprint,
+    hash_questions,
+)
 from coconut_jax.data.table import ExampleTable
 from coconut_jax.data.tasks.named import NAMED_DATASETS
 from coconut_jax.run.directory import RunDirectory
 from coconut_jax.run.flags import RunFlags
+from coconut_jax.run.user_code import has_custom_reward
 from coconut_jax.runtime import data_cache, hosts
 from coconut_jax.runtime.console import log_message, record_messages
 from coconut_jax.runtime.errors import CoconutError
@@ -17,12 +26,16 @@ from coconut_jax.training.presets import get_preset
 
 
 class RunData(NamedTuple):
-    """A run's examples, fingerprints and question hashes by split, and its source's digest."""
+    """A run's examples, fingerprints and question hashes by split, and its source's digest.
+
+    `metadata_fingerprint` is set only for a user's reward, which can read the extra fields.
+    """
 
     splits: Mapping[str, Sequence[Example]]
     fingerprints: dict[str, str]
     hashes: dict[str, Hashes]
     source_digest: str | None
+    metadata_fingerprint: str | None = None
 
     @classmethod
     def from_splits(
@@ -45,11 +58,33 @@ def read_run_data(flags: RunFlags, directory: RunDirectory | None = None) -> Run
     So a run resumes on the same examples, even if the file readers have changed.
     """
     digest = _compute_digest(flags)
-    if directory and digest and digest == directory.read_source_digest():
+    data = (directory and _read_stored_copy(directory, digest)) or _read_dataset(flags, digest)
+    if not has_custom_reward(flags.values):
+        return data
+    if _lacks_extra_fields(data):  # They are taken from the source, if it is still read as it was.
+        with contextlib.suppress(CoconutError):
+            source_data = _read_dataset(flags, digest)
+            data = source_data if source_data.fingerprints == data.fingerprints else data
+    if _lacks_extra_fields(data):
+        return data
+    return data._replace(metadata_fingerprint=compute_metadata_fingerprint(data.splits["train"]))
+
+
+def _lacks_extra_fields(data: RunData) -> bool:
+    return data.splits["train"][0].extra_fields_json == UNKNOWN_EXTRA_FIELDS
+
+
+def _read_stored_copy(directory: RunDirectory, digest: str | None) -> RunData | None:
+    """Returns the examples in `directory`, if they are intact and their source had `digest`."""
+    if digest and digest == directory.read_source_digest():
         with contextlib.suppress(CoconutError):
             splits = {split: directory.read_split(split) for split in SPLITS}
             # `read_split` has checked each split against its stored fingerprint.
             return RunData.from_splits(splits, digest, directory.read_config().fingerprints)
+    return None
+
+
+def _read_dataset(flags: RunFlags, digest: str | None) -> RunData:
     # Reading the source synchronizes the hosts, so none may skip it because of its own cache.
     if digest is None or hosts.is_multi_host():
         return _read_source(flags, digest)

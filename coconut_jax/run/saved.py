@@ -9,6 +9,7 @@ from coconut_jax.run.checkpoints import CorruptCheckpointError, Progress
 from coconut_jax.run.config import Config
 from coconut_jax.run.directory import RunDirectory
 from coconut_jax.run.migrate import migrate_stage
+from coconut_jax.run.user_code import get_method_digest, require_same_code
 from coconut_jax.runtime import storage
 from coconut_jax.runtime.console import log_message
 from coconut_jax.thinking.thinker import Thinker, compute_param_shapes
@@ -27,6 +28,7 @@ class SavedRun:
         """Reads the parameters onto the current mesh. A damaged checkpoint is skipped."""
         directory = RunDirectory(workdir)
         config = directory.read_config()
+        require_same_code(config.code_digests, get_method_digest(config.settings), directory.path)
         shapes = compute_param_shapes(config.curriculum.stages[0].thinker, config.architecture)
 
         def read_checkpoint(step: int, complete: bool) -> "SavedRun":
@@ -58,14 +60,7 @@ class SavedRun:
     @classmethod
     def open_reported(cls, workdir: storage.PathLike) -> "SavedRun":
         """Like `open`, but uses the earlier version of a run whose extension is unfinished."""
-        directory = RunDirectory(workdir)
-        versions = [directory, *directory.list_earlier_versions().values()]
-        finished = directory
-        if len(versions) > 1:
-            finished = next(filter(RunDirectory.is_finished, versions), directory)
-        if finished is not directory:
-            log_message(f"The run has not finished its added epochs. Using {finished.path}.")
-        return cls.open(finished.path)
+        return cls.open(RunDirectory(workdir).find_reported_version().path)
 
     @property
     def thinker(self) -> Thinker:

@@ -10,12 +10,13 @@ from collections.abc import Sequence
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from coconut_jax.data.example import Example
+from coconut_jax.data.example import UNKNOWN_EXTRA_FIELDS, Example
 from coconut_jax.data.readers.fields import GRAPH_FIELDS
 from coconut_jax.data.readers.records import parse_graph
 from coconut_jax.data.table import SCHEMA, ExampleTable
 
 TRAINING_COLUMNS = ("question", "steps", "answer", "graph")
+EXTRA_FIELDS_COLUMN = "extra_fields_json"
 
 
 def encode_held_out_split(examples: Sequence[Example]) -> str:
@@ -41,9 +42,12 @@ def decode_held_out_split(content: bytes, path: object) -> list[Example]:
     ]
 
 
-def encode_training_split(examples: Sequence[Example], source_digest: str | None) -> bytes:
+def encode_training_split(
+    examples: Sequence[Example], source_digest: str | None, has_extra_fields: bool
+) -> bytes:
     """Returns a Parquet file of `examples`, with `source_digest` in its metadata."""
-    columns = ExampleTable.from_examples(examples).columns.select(TRAINING_COLUMNS)
+    names = [*TRAINING_COLUMNS, *([EXTRA_FIELDS_COLUMN] if has_extra_fields else [])]
+    columns = ExampleTable.from_examples(examples).columns.select(names)
     columns = columns.replace_schema_metadata({"source_digest": source_digest or ""})
     sink = pa.BufferOutputStream()
     pq.write_table(columns, sink, compression="zstd")
@@ -54,9 +58,9 @@ def decode_training_split(content: bytes, path: object) -> list[Example]:
     """The inverse of `encode_training_split`. `path` becomes part of each example's origin."""
     stored = pq.ParquetFile(pa.BufferReader(content)).read()
     origins = [os.fsencode(f"{path}, example {index + 1}") for index in range(len(stored))]
-    return list(
-        ExampleTable(pa.table([*stored.columns, origins, [""] * len(stored)], schema=SCHEMA))
-    )
+    defaults = {"origin": origins, EXTRA_FIELDS_COLUMN: [UNKNOWN_EXTRA_FIELDS] * len(stored)}
+    columns = defaults | dict(zip(stored.column_names, stored.columns, strict=True))
+    return list(ExampleTable(pa.table(columns, SCHEMA)))
 
 
 def decode_source_digest(content: bytes) -> str:

@@ -15,6 +15,7 @@ from coconut_jax.run.checkpoints import Progress
 from coconut_jax.run.config import Config
 from coconut_jax.run.directory import RunDirectory
 from coconut_jax.run.flags import RunFlags, require_steps
+from coconut_jax.run.inheritance import choose_method_and_preset
 from coconut_jax.run.logging.curves import plot_curves
 from coconut_jax.run.logging.events import Callback, CallbackList, WeightsAndBiases
 from coconut_jax.run.logging.metrics import read_metrics, select_validation_metrics
@@ -24,9 +25,10 @@ from coconut_jax.run.model import Model
 from coconut_jax.run.plan import Plan
 from coconut_jax.run.policy import inherit_arguments
 from coconut_jax.run.questions import HeldOutQuestions
-from coconut_jax.run.results import Results
+from coconut_jax.run.results import Results, drop_extra_fields
 from coconut_jax.run.run_data import read_run_data
 from coconut_jax.run.saved import SavedRun
+from coconut_jax.run.user_code import compute_code_digests, require_same_code
 from coconut_jax.runtime import devices, hosts, plotting, storage
 from coconut_jax.runtime.console import log_message
 from coconut_jax.runtime.errors import CoconutError
@@ -67,9 +69,10 @@ def train(
     Args:
         dataset: A name, a file or a directory. Or examples in memory: a list of dictionaries, a
             Hugging Face data set, or a dictionary with either for each split. For grpo, it is by
-            default that of `init_from`, as `preset` is.
+            default that of `init_from`.
         workdir: The run directory. By default, one under runs/.
-        preset: "paper", "small" or "tiny". By default, "tiny" on a CPU and "paper" elsewhere.
+        preset: "paper", "small" or "tiny". By default, that of `init_from`, or else "tiny" on a CPU
+            and "paper" elsewhere.
         max_steps: Stops when the run has made this many updates in total.
         max_minutes: Stops when this call has taken this long.
         checkpoint_every: Saves after this many updates, besides after each epoch.
@@ -107,17 +110,22 @@ def train(
             dataset, preset, flags, policy = inherit_arguments(dataset, preset, flags, workdir)
         if dataset is None:
             raise CoconutError("train needs --dataset. See train --help.")
-        dataset, preset_name = to_dataset(dataset), preset or choose_default_preset()
-        identity = Settings(flags.get("method") or "coconut", preset_name, flags.get("seed") or 0)
+        flags["method"], chosen_preset = choose_method_and_preset(flags, preset, workdir)
+        dataset, preset_name = to_dataset(dataset), chosen_preset or choose_default_preset()
+        identity = Settings(flags["method"], preset_name, flags.get("seed") or 0)
         directory = RunDirectory(workdir or Path("runs", make_run_name(dataset, identity)))
         stored = directory.read_config() if directory.exists() else None
-        run_flags = RunFlags.create(dataset, preset_name, flags, is_resuming=stored is not None)
-        _log_preset(preset_name, is_default=preset is None)
+        run_flags = RunFlags.create(dataset, preset_name, flags, stored)
+        _log_preset(preset_name, is_default=chosen_preset is None, is_inherited=preset is None)
         data = read_run_data(run_flags, directory if stored else None)
         settings = run_flags.resolve(data.splits["train"], stored, policy)
         if stored:
             directory, stored = _select_version(directory, stored, settings.epochs)
-            stored.require_same_run(settings, data.fingerprints, directory.path)
+            stored.require_same_run(
+                settings, data.fingerprints, data.metadata_fingerprint, directory.path
+            )
+            digests = compute_code_digests(settings)
+            has_same_code = require_same_code(stored.code_digests, digests, directory.path)
         else:
             require_steps(settings, data.splits["train"])
         held_out = HeldOutQuestions.create(
@@ -126,6 +134,7 @@ def train(
         if (
             stored
             and stored.settings == settings
+            and has_same_code
             and (results := _read_final_results(directory, mesh))
         ):
             log_message(
@@ -167,9 +176,10 @@ def make_run_name(dataset: Dataset, settings: Settings) -> str:
     return f"{dataset_name}-{settings.method}-{settings.preset}-seed{settings.seed}"
 
 
-def _log_preset(preset: str, is_default: bool) -> None:
+def _log_preset(preset: str, is_default: bool, is_inherited: bool) -> None:
     platform = devices.get_machine().platform.upper()
-    reason = f"the default on a {platform}" if is_default else "as requested"
+    reason = "as in --init_from" if is_inherited else "as requested"
+    reason = f"the default on a {platform}" if is_default else reason
     log_message(f"Preset {preset}, {reason}. {PRESET_DESCRIPTIONS[preset]}")
 
 
@@ -191,6 +201,8 @@ def _read_final_results(directory: RunDirectory, mesh: str | None) -> Results | 
     if not results or not config.is_finished(results) or not directory.has_readable_data():
         return None
     if results["scoring"] != choose_scorer(config.dataset).name:
+        return None
+    if results.get("example") != drop_extra_fields(results.get("example", {})):
         return None
     size = memory.estimate_state_bytes(config.architecture, config.curriculum.stages[0].thinker)
     with devices.shard_if_large(size, mesh):
@@ -225,7 +237,7 @@ def _score_run(
         steps=progress.step,
         stages=progress.stage + 1 - model.config.curriculum.first_stage,
         train_step_compilations=progress.compilations,
-        example=(solved or predictions)[0],
+        example=drop_extra_fields((solved or predictions)[0]),
     )
 
 
@@ -238,7 +250,11 @@ def _write_curves(
             metrics.append({"step": results["steps"], **select_validation_metrics(results)})
         title = f"{results['method']} on {results['title']}, preset {results['preset']}"
         figure = plot_curves(metrics, held_out.validation_baseline, title)
-        for extension in formats:
+        # A file that an earlier command wrote in another format would be stale.
+        existing = [
+            x for x in plotting.METADATA_BY_FORMAT if (directory.path / f"curves.{x}").exists()
+        ]
+        for extension in dict.fromkeys([*formats, *existing]):
             content = plotting.render_figure(figure, extension)
             storage.write_atomically(directory.path / f"curves.{extension}", content)
 

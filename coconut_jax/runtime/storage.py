@@ -101,20 +101,21 @@ def copy_files(source: PathLike, target: PathLike) -> None:
         write_atomically(target_directory / name, (source_directory / name).read_bytes())
 
 
-def link_or_copy(source: epath.Path, target: epath.Path) -> None:
-    """Copies a file or a directory, if it exists, by hard links where the file system has them.
+def copy_tree(source: epath.Path, target: epath.Path, link: bool = False) -> None:
+    """Copies a file or a directory, if it exists.
 
-    That is safe for a run's files, which are replaced and never modified in place.
+    With `link`, it makes hard links where the file system has them. That is safe for files that
+    are replaced, and never modified in place.
     """
     if source.is_dir():
         for name in list_names(source):
-            link_or_copy(source / name, target / name)
+            copy_tree(source / name, target / name, link)
     elif source.exists():
         target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            os.link(source, target)
-        except OSError:
-            source.copy(target)
+        if link:
+            with contextlib.suppress(OSError):
+                return os.link(source, target)
+        source.copy(target)
 
 
 @contextlib.contextmanager

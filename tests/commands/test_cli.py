@@ -65,6 +65,7 @@ from coconut_jax.tools.prompting.methods import PROMPTING_METHODS
         ("table --sweep=learning_rate=fast", "--learning_rate should be a number"),
         ("table --sweep=learning_rate=1e-4,-1", "--learning_rate should be"),
         ("table --sweep=epochs=9 --epochs=9", "which no other flag may set"),
+        ("table --sweep=speed=1,2 --sweep=epochs=9", "Unknown setting to sweep 'speed'"),
         ("table --figure_format=gif", "Choose from: png, pdf, svg"),
         ("train --dataset=prosqa --method_file=missing.py", "missing.py"),
         ("table --seeds=0,-1", "--seed should be from 0"),
@@ -93,11 +94,9 @@ def test_help_lists_only_the_flags_of_the_command(capsys):
     assert main(["generate", "--help"]) == 0
     lines = capsys.readouterr().out.splitlines()
     flags = [line.split()[0] for line in lines if line.startswith("  --")]
-    inference_flags = "--thoughts --samples --temperature --seed --soft_tokens"
-    assert (
-        " ".join(flags)
-        == f"--workdir --question {inference_flags} --method_file --attention --json --flagfile"
-    )
+    inference_flags = "--thoughts --samples --temperature --sampler --seed --soft_tokens"
+    other_flags = "--method_file --attention --allow_changed_code --json --flagfile"
+    assert " ".join(flags) == f"--workdir --question {inference_flags} {other_flags}"
 
 
 def test_help_imports_no_large_library():

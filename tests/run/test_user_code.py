@@ -189,3 +189,56 @@ def test_method_file_can_import_a_sibling_module_and_must_return_stages(
     command = make_train_command(dataset, checkpoint, tmp_path / "run", method="empty")
     assert main([*command, f"--method_file={tmp_path}/mine.py"]) == 1
     assert "should return a list of stages, not None" in capsys.readouterr().err
+
+
+METHOD_FILE = """
+from coconut_jax.methods import coconut_stages, register
+
+@register("mine")
+def build_stages(settings, max_step_count):
+    return coconut_stages(settings, max_step_count)
+"""
+REWARD_FILE = """
+from coconut_jax.methods import register_reward
+
+register_reward("length")(lambda example, text: len(text))
+"""
+
+
+@pytest.fixture
+def code_flags(tmp_path, monkeypatch, restore_registry):
+    monkeypatch.setattr("sys.path", sys.path.copy())
+    (tmp_path / "mine.py").write_text(METHOD_FILE)
+    (tmp_path / "reward.py").write_text(REWARD_FILE)
+    return [f"--method_file={tmp_path}/{name}.py" for name in ("mine", "reward")]
+
+
+def test_a_run_is_refused_after_an_edit_of_its_method_unless_a_flag_allows_it(
+    code_flags, dataset, checkpoint, tmp_path, capsys
+):
+    workdir = tmp_path / "run"
+    train = [*make_train_command(dataset, checkpoint, workdir, method="mine"), *code_flags]
+    evaluate = ["eval", f"--workdir={workdir}", *code_flags]
+    assert main(train) == main(evaluate) == 0
+    (tmp_path / "mine.py").write_text(METHOD_FILE + "SCALE = 2")
+    for command in train, evaluate:
+        assert main(command) == 1
+        assert "The code of the method mine differs" in capsys.readouterr().err
+    with pytest.raises(CoconutError, match="--allow_changed_code"):
+        train_quickly(dataset, checkpoint, tmp_path / "next", init_from=workdir)
+    assert main([*evaluate, "--allow_changed_code"]) == 0
+    assert main(evaluate) == 1
+    assert main([*train, "--allow_changed_code"]) == 0
+    assert "already finished" not in capsys.readouterr().err
+    assert main(evaluate) == 0
+
+
+def test_every_method_file_is_run_and_conflicting_ones_are_refused(code_flags, tmp_path, capsys):
+    (tmp_path / "other").mkdir()
+    other_flag = f"--method_file={tmp_path}/other/mine.py"
+    (tmp_path / "other/mine.py").write_text(METHOD_FILE.replace('"mine"', '"theirs"'))
+    assert main(["train", "--dataset=prosqa", "--method=x", *code_flags, other_flag]) == 1
+    assert "mine, theirs" in capsys.readouterr().err
+    (tmp_path / "other/mine.py").write_text(METHOD_FILE + "SCALE = 2")
+    assert main(["train", "--help", *code_flags, other_flag]) == 1
+    assert "both register the method mine" in capsys.readouterr().err
