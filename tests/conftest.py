@@ -25,6 +25,7 @@ from helpers import (
     train_quickly,
 )
 
+from coconut_jax.commands.cli import GARBAGE_COLLECTION_THRESHOLD
 from coconut_jax.data.readers.files import write_examples
 from coconut_jax.methods.catalog import PACKAGE_METHODS, REGISTERED_METHODS
 from coconut_jax.runtime import data_cache, devices, jax_internals
@@ -54,6 +55,7 @@ LONGEST_FIRST += [
 def pytest_collection_modifyitems(items):
     rank = {name: index for index, name in enumerate(LONGEST_FIRST)}
     items.sort(key=lambda item: rank.get(item.path.stem, len(rank)))
+    gc.set_threshold(GARBAGE_COLLECTION_THRESHOLD)
     gc.freeze()  # Otherwise garbage collections during tracing rescan all imported modules.
 
 

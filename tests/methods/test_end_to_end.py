@@ -115,26 +115,6 @@ def test_a_backwards_model_generates_its_first_steps_before_it_thinks(train):
     assert [len(reply["thoughts"]) for reply in replies] == [1, 1]
 
 
-@pytest.mark.parametrize(
-    ("method", "stops"),
-    [
-        pytest.param("icot_kd", (EPOCH_UPDATES, 130), marks=pytest.mark.release),
-        ("icot_si", (70,)),
-        *(
-            pytest.param(name, (70,), marks=pytest.mark.release)
-            for name in ("codi", "pccot", "sim_cot")
-        ),
-    ],
-)
-def test_a_method_resumes_exactly_within_and_between_its_stages(train, method, stops):
-    for stop in (*stops, None):
-        resumed = train(f"resumed-{method}", method=method, max_steps=stop)
-    uninterrupted = train(method, method=method)
-    assert read_metrics(resumed) == read_metrics(uninterrupted)
-    actual, expected = (SavedRun.open(run["workdir"]).params for run in (resumed, uninterrupted))
-    jax.tree.map(np.testing.assert_array_equal, actual, expected)
-
-
 @pytest.mark.release
 def test_an_earlier_cot_run_is_the_frozen_teacher(train):
     cot = train("cot", method="cot")

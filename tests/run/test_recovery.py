@@ -25,8 +25,10 @@ from helpers import (
 
 import coconut_jax
 from coconut_jax.inference.reasoner import Reasoner
+from coconut_jax.methods import register_reward
 from coconut_jax.run import checkpoints, loop
 from coconut_jax.run.directory import RunDirectory
+from coconut_jax.run.flags import RunFlags
 from coconut_jax.runtime import signals, storage
 
 pytestmark = pytest.mark.usefixtures("mesh")
@@ -182,7 +184,7 @@ def test_read_error_other_than_corruption_leaves_checkpoints_in_place(
     (workdir / "results.json").unlink()
     steps_before = list_checkpoint_steps(workdir)
     monkeypatch.setattr(checkpoints.ocp.StandardCheckpointHandler, "restore", raise_error)
-    with pytest.raises(coconut_jax.CoconutError, match="shows no damage, and is left as it is"):
+    with pytest.raises(coconut_jax.CoconutError, match="No corruption was detected"):
         train()
     assert list_checkpoint_steps(workdir) == steps_before
 
@@ -252,6 +254,45 @@ def test_stored_run_of_format_2_opens_and_resumes_with_its_stored_settings(tmp_p
     assert coconut_jax.train("data.json", workdir="run", **flags)["complete"]
     expected_losses = [14.24097, 14.00274, 13.49865, 13.81594, 13.3625, 13.97699]
     assert read_losses("run") == pytest.approx(expected_losses, abs=1e-4)
+
+
+@pytest.fixture
+def format_3(tmp_path, monkeypatch):
+    """An unfinished run, and a grpo run that continues it. Never regenerate tests/run/format_3."""
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/run/format_3", tmp_path / "stored"))
+
+
+def test_stored_run_of_format_3_opens_and_resumes(format_3):
+    stored_predictions = read_lines("run/predictions/validation.jsonl")
+    predictions = read_lines(coconut_jax.evaluate("run", split="validation")["predictions"])
+    assert [p["text"] for p in predictions] == [p["text"] for p in stored_predictions]
+    flags = {"preset": "paper", "model": "model", "layer_order": "0,0", "chain_thoughts": 2}
+    flags |= {"batch_size": 8, "epochs": 6, "epochs_per_stage": 1, "learning_rate": 0.02}
+    assert coconut_jax.train("data.jsonl", workdir="run", max_new_tokens=8, **flags)["complete"]
+    assert read_losses("run")[8:] == pytest.approx([1.52197, 1.23063, 0.97462, 0.98178], abs=1e-4)
+
+
+@pytest.mark.release
+def test_stored_grpo_run_of_format_3_resumes_with_the_extra_fields_that_it_did_not_store(
+    format_3, monkeypatch
+):
+    def reward_weight(example, text):
+        return example.get_extra_fields().get("weight", 0) + ("yes" in text)
+
+    def refuse_file(*arguments):
+        raise coconut_jax.CoconutError("The file is ambiguous.")
+
+    register_reward("weighted")(reward_weight)
+    flags = {"method": "grpo", "init_from": "run", "reward": "weighted", "exploration": "noise"}
+    flags |= {"batch_size": 8, "group_size": 4, "updates_per_batch": 1, "kl_weight": 0}
+    flags |= {"workdir": "grpo", "epochs": 2, "learning_rate": 0.01}
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFlags, "open_source", refuse_file)
+        with pytest.raises(coconut_jax.CoconutError, match="did not store the extra fields"):
+            coconut_jax.train(**flags)
+    assert coconut_jax.train(**flags)["complete"]
+    rewards = [line["reward"] for line in read_lines("grpo/metrics.jsonl") if "reward" in line]
+    assert rewards == [1.46875, 1.875, 1.84375, 1.78125]
 
 
 @pytest.mark.slow
