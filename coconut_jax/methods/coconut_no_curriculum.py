@@ -16,7 +16,13 @@ PUBLISHED_RESULTS = {
 
 
 def list_used_settings(settings: Settings) -> frozenset[str]:
-    schedule_settings = {"epochs_per_stage", "cot_epochs", "advance_at", "stage_mixing"}
+    schedule_settings = {
+        "epochs_per_stage",
+        "cot_epochs",
+        "advance_at",
+        "stage_mixing",
+        "mix_first_stage",
+    }
     return list_curriculum_settings(settings) - schedule_settings - {"all_stages", "answer_warmup"}
 
 
