@@ -286,7 +286,7 @@ def record_table(finished, dataset, tmp_path, monkeypatch):
                 raise DivergenceError("The loss is not finite at update 2.")
             calls.append(run_flags | {"workdir": str(workdir)})
             if not workdir.exists():
-                workdir.symlink_to(finished["workdir"])
+                Path(workdir).symlink_to(finished["workdir"])
             checkpoint = {"step": step, "stage": 0}
             return finished | calls[-1] | {"checkpoint": checkpoint}
 
@@ -342,9 +342,9 @@ def test_grpo_in_a_table_continues_a_registered_method(dataset, checkpoint, tmp_
     result = coconut_jax.table(
         methods="grpo,gaussian", datasets=[dataset], thoughts_per_step=1, workdir=tmp_path, **flags
     )
-    assert [(row["method"], row["thoughts"]) for row in result["rows"]] == [
-        ("grpo", 2),
-        ("gaussian", 2),
+    assert [(row["method"], row["value"], row["also"]) for row in result["rows"]] == [
+        ("grpo", 1, {"init_from": "gaussian"}),
+        ("gaussian", 1, {}),
     ]
     limits = [RunDirectory(path).read_config().decode_limit for path in tmp_path.glob("*-seed0*")]
     assert limits == [20, 20]
