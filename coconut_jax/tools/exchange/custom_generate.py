@@ -75,7 +75,10 @@ def generate(
         keywords.pop(name, None)
 
     settings, context = model.config.coconut, model.config.max_position_embeddings
-    questions = encode_questions(model, input_ids, attention_mask)
+    if attention_mask is None:  # The tokenizer pads on the left, with the end-of-text token.
+        attention_mask = (input_ids != model.config.eos_token_id).cumsum(1) > 0
+    tokenizer = _load_tokenizer(model, keywords.get("tokenizer"))
+    questions = encode_questions(tokenizer, input_ids, attention_mask)
     added_length = len(settings["before"]) + settings["thoughts"] + len(settings["after"])
     if (length := max(map(len, questions)) + added_length) >= context:
         raise ValueError(
@@ -109,19 +112,16 @@ def generate(
 
 
 def encode_questions(
-    model: Any, input_ids: torch.Tensor, attention_mask: torch.Tensor | None
+    tokenizer: tokenizers.Tokenizer, input_ids: torch.Tensor, attention_mask: torch.Tensor
 ) -> list[list[int]]:
     """Returns the ids that training has for each row's question, which ends with one newline.
 
     The text is tokenized again, since the newline can merge with the question's last token.
     """
-    tokenizer, questions = _load_tokenizer(model), []
     sample = tokenizer.encode("a")  # The tokenizer may add special tokens around a text.
     start = sample.special_tokens_mask.index(0)
     prefix, suffix = sample.ids[:start], sample.ids[start + sample.special_tokens_mask.count(0) :]
-    if attention_mask is None:
-        counts = (input_ids != model.config.eos_token_id).cumsum(1)
-        attention_mask = counts > 0  # The tokenizer pads on the left, with that token.
+    questions: list[list[int]] = []
     for row, mask in zip(input_ids.cpu(), attention_mask.cpu().bool(), strict=True):
         ids = row[mask].tolist()
         if ids[: len(prefix)] == prefix:
@@ -211,16 +211,28 @@ def _clamp_positions(model: Any, arguments: tuple, keywords: Keywords) -> tuple[
     return arguments, keywords | {"position_ids": positions}
 
 
-def _load_tokenizer(model: Any) -> tokenizers.Tokenizer:
-    """Returns the tokenizer that is stored with `model`. It encodes special tokens as text."""
+def _load_tokenizer(model: Any, given: Any) -> tokenizers.Tokenizer:
+    """Returns a copy of `given`, or the tokenizer that is stored with `model`, and caches it.
+
+    It encodes the name of a special token as text, as in training.
+    """
     if not hasattr(model, "question_tokenizer"):
-        revision = Path(__file__).parents[1].name  # For a model of the Hub, its commit.
-        path = transformers.utils.cached_file(
-            model.name_or_path, "tokenizer.json", revision=revision
+        model.question_tokenizer = tokenizers.Tokenizer.from_str(
+            given.backend_tokenizer.to_str() if given else _read_tokenizer_file(model.name_or_path)
         )
-        model.question_tokenizer = tokenizers.Tokenizer.from_file(path)
     tokenizer = model.question_tokenizer
     tokenizer.no_padding()
     tokenizer.no_truncation()
     tokenizer.encode_special_tokens = True
     return tokenizer
+
+
+def _read_tokenizer_file(name_or_path: str) -> str:
+    revision = Path(__file__).parents[1].name  # For a model of the Hub, its commit.
+    try:
+        path = transformers.utils.cached_file(name_or_path, "tokenizer.json", revision=revision)
+    except OSError as error:
+        raise OSError(
+            f"Cannot read tokenizer.json of {name_or_path}. Pass tokenizer= to generate."
+        ) from error
+    return Path(str(path)).read_text(encoding="utf-8")

@@ -205,6 +205,17 @@ def test_generate_takes_the_standard_arguments(convolution_export):
         export.model.generate(ids, cache=export.model(ids).cache)
 
 
+def test_generate_takes_the_tokenizer_if_its_file_is_missing(convolution_export, tmp_path):
+    tokenizer = convolution_export.tokenizer
+    directory = shutil.copytree(convolution_export.directory, tmp_path / "copy")
+    model = transformers.AutoModelForCausalLM.from_pretrained(directory, trust_remote_code=True)
+    (directory / "tokenizer.json").unlink()
+    ids = tokenizer(QUESTIONS[:1], return_tensors="pt")["input_ids"]
+    with pytest.raises(OSError, match="Pass tokenizer="):
+        model.generate(ids)
+    assert model.generate(ids, tokenizer=tokenizer).equal(convolution_export.model.generate(ids))
+
+
 @pytest.mark.release
 def test_tokens_that_the_layout_bans_are_never_generated(convolution_export, tmp_path, monkeypatch):
     (reply,) = convolution_export.run.ask(QUESTIONS[:1])
