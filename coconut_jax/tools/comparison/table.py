@@ -173,7 +173,7 @@ class DatasetRuns:
         return [self._train_seed(cell, seed) for seed in self.seeds]
 
     def prompt_seeds(self, cell: Cell, model: str, exclude: TrainingHashes) -> TableRow:
-        flags = self.flags | cell.flags | {"method": cell.method, "model": model}
+        flags: dict[str, Any] = self.flags | cell.flags | {"method": cell.method, "model": model}
         results = []
         for seed in self.seeds:
             name = make_directory_name(str(self.dataset), cell.method, model, seed)

@@ -169,7 +169,8 @@ def _decode_text(tokenizer: tokenizers.Tokenizer, ids: list[int]) -> str:
 def _feed_back_hidden_states(model: Any, prompts: Prompts) -> tuple[list[torch.Tensor], Keywords]:
     """Returns each row's thoughts, (thought, width), and the cache that `think` returns."""
     settings, (vectors, mask) = model.config.coconut, prompts
-    thoughts, cache = [], Keywords()
+    thoughts: list[torch.Tensor] = []
+    cache: Keywords = {}
     counts = mask.new_zeros(len(mask))
     is_thinking = torch.ones_like(counts, dtype=torch.bool)
     while len(thoughts) < settings["thoughts"] and is_thinking.any():
