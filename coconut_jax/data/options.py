@@ -64,6 +64,11 @@ class DataOptions(Flags):
         """Returns --<role>_column, or None if a template overrides it."""
         return getattr(self, f"{role}_column") if self.get_template(role) is None else None
 
+    def update(self, other: "DataOptions") -> "DataOptions":
+        """Returns a copy with the flags of `other`. Its columns replace this one's templates."""
+        templates = {f"{role}_template": None for role in ROLES if other.get_column(role)}
+        return dataclasses.replace(self, **templates | other.explicit_flags)
+
     def has_flag(self, role: str) -> bool:
         """Returns whether a template or a column flag selects the fields of `role`."""
         return self.get_template(role) is not None or bool(self.get_column(role))

@@ -20,7 +20,7 @@ class Votes(TypedDict):
     samples: int
     temperature: float
     seed: int
-    sampled: str  # "thoughts", "text", or "policy" for a stochastic thinker and its text.
+    sampled: str  # The result of `Reasoner.choose_sampler`.
     vote: Vote
     answer_only: Vote  # The control, which samples only the answer. It is the score of guessing.
     greedy: Accuracy
@@ -51,12 +51,11 @@ def evaluate_vote_controls(
 
     control = dataclasses.replace(reasoner, sampling=sampling._replace(answer_only=True))
     greedy = dataclasses.replace(reasoner, sampling=None)
-    sampled_part = "thoughts" if reasoner.makes_thoughts else "text"
     return Votes(
         samples=sampling.samples,
         temperature=sampling.temperature,
         seed=sampling.seed,
-        sampled="policy" if reasoner.thinker.is_stochastic else sampled_part,
+        sampled=reasoner.choose_sampler(),
         vote=summarize_vote(vote_evaluation),
         answer_only=summarize_vote(control.evaluate(examples)),
         greedy=compute_accuracy(greedy.evaluate(examples).outcomes),

@@ -343,7 +343,6 @@ class Model:
             **self.compute_score_context(questions, reasoner, evaluation),
         )
         if votes:
-            votes["sampled"] = reasoner.choose_sampler()
             score["sampling"], score["pass_at_k"] = votes, votes["vote"]["pass_at"]
         return score, evaluation.predictions
 

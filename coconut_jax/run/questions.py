@@ -81,7 +81,7 @@ def select_questions(
         examples = directory.read_split(split)
     else:
         if name == config.dataset:
-            options = dataclasses.replace(config.data_options, **options.explicit_flags)
+            options = config.data_options.update(options)
         source = open_source(dataset or name, config.settings.toy_data, options)
         title = source.title
         # A file is scored whole, unless it is the one that the run split and trained on.

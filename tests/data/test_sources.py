@@ -5,6 +5,7 @@ from helpers import make_toy_example
 
 from coconut_jax import CoconutError, describe_data
 from coconut_jax.data.example import SPLITS
+from coconut_jax.data.options import DataOptions
 from coconut_jax.data.readers.files import write_examples
 from coconut_jax.data.sources import open_source
 
@@ -123,3 +124,9 @@ def test_no_break_spaces_become_spaces():
     record = {"question": "Add\xa03 and 4.", "steps": "<<3>>\xa0<<4>>", "answer": "7\u202fm"}
     expected = {"question": "Add 3 and 4.", "steps": ("<<3>>", "<<4>>"), "answer": "7 m"}
     assert describe_data([record])["samples"] == [expected]
+
+
+def test_a_new_column_flag_replaces_a_stored_template_of_its_role_only():
+    stored = DataOptions(question_template="{{ a }}", answer_template="{{ b }}")
+    updated = stored.update(DataOptions(question_column="c"))
+    assert updated.explicit_flags == {"question_column": "c", "answer_template": "{{ b }}"}
