@@ -59,6 +59,11 @@ def inherit_flags(
         inherited["convolution_width"] = size
     if flags.get("method", Settings.method) == _get_method_settings(source.settings).method:
         inherited |= _select_method_settings(source, flags, preset, dataset)
+    elif source.settings.method not in BACKBONE_METHODS:  # Another method has its own defaults.
+        names = {*THOUGHT_SETTINGS, "max_stage"}.intersection(source.explicit_settings)
+        inherited |= {name: getattr(source.settings, name) for name in names}
+    if "thoughts_per_step" in flags:  # It would have no effect with `chain_thoughts`.
+        inherited.pop("chain_thoughts", None)
     inherited = {name: value for name, value in inherited.items() if value is not None}
     used = select_used_flags(preset, dataset, inherited | dict(flags))
     return {name: used[name] for name in inherited if name in used} | dict(flags)
@@ -97,6 +102,4 @@ def _select_method_settings(
         inherited["max_stage"] = settings.max_stage
     if settings.imported and resolve_settings(preset, dataset, **flags).chain_thoughts:
         inherited["chain_thoughts"] = settings.total_thoughts
-    if "thoughts_per_step" in flags:  # It would have no effect with `chain_thoughts`.
-        del inherited["chain_thoughts"]
     return inherited

@@ -42,6 +42,8 @@ def resolve_config(workdir, preset=None, **flags):
         ({"layer_order": "0,1,0,1"}, {"layer_order": "0,1"}, {"layer_order": "0,1"}),
         ({"lora_rank": 2}, {"lora_rank": 0}, {"lora_rank": 0}),
         ({"chain_thoughts": 2}, {"thoughts_per_step": 2}, {"chain_thoughts": None}),
+        ({"thoughts_per_step": 3}, {"method": "sim_cot"}, {"method": "sim_cot"}),
+        ({"thoughts_per_step": 3}, {"method": "pause"}, {"thoughts_per_step": 1}),
         ({"method": "cot"}, {}, {"method": "coconut"}),
         ({"method": "cot"}, {"method": "colar"}, {"method": "colar", "lora_rank": 128}),
     ],
