@@ -33,7 +33,7 @@ ARGS = $(call flag,dataset,DATASET) $(call flag,method,METHOD) $(call flag,prese
        $(call flag,workdir,WORKDIR) $(call flag,question,QUESTION) \
        $(call flag,methods,METHODS) $(call flag,datasets,DATASETS) $(call flag,seeds,SEEDS) $(FLAGS)
 
-.PHONY: help train eval generate inspect data table analyze prompt import export estimate bench reproduce
+.PHONY: help train eval generate inspect data table analyze prompt import export share estimate bench reproduce
 .PHONY: install install-bench install-estimate lock test test-slow test-release lint
 
 help:
@@ -47,11 +47,12 @@ help:
 	@echo 'make prompt DATASET=multiarith METHOD=self_consistency'
 	@echo 'make import WORKDIR=... FLAGS="--input=... --thoughts=6"'
 	@echo 'make export WORKDIR=... FLAGS=--output=...'
+	@echo 'make share WORKDIR=... FLAGS=--output=...'
 	@echo 'make estimate DATASET=prosqa FLAGS=--device=h100'
 	@echo 'make bench, make reproduce FLAGS=--suite=gpu'
 	@echo 'make install, make test, make test-slow, make test-release, make lint, make lock'
 
-train eval generate inspect data table analyze prompt import export estimate bench: $(READY)
+train eval generate inspect data table analyze prompt import export share estimate bench: $(READY)
 	@exec $(VENV)/bin/python -m coconut_jax $@ $(ARGS)
 
 bench import: $(PYTORCH)

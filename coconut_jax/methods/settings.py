@@ -62,7 +62,7 @@ class Settings(Flags):
         "The precision of matmuls.", "float32", choices=("float32", "bfloat16")
     )
     width: int | None = define_flag(
-        "tiny, small: the model's width, a multiple of 32.", None, 64, 4096
+        "tiny, small: the model's width, a multiple of 32.", None, 32, 4096
     )
     layers: int | None = define_flag("tiny, small: the number of layers.", None, 2, 64)
     layer_order: str | None = define_flag(

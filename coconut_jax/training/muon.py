@@ -25,7 +25,7 @@ def create_muon(weight_decay: float, dtype: str) -> optax.GradientTransformation
     ) -> tuple[optax.Updates, optax.OptState]:
         directions, state = momentum.update(grads, state, params)
         matrices, structure = jax.tree.flatten(directions)
-        updates = structure.unflatten(_orthogonalize_by_shape(matrices, dtype))
+        updates = jax.tree.unflatten(structure, _orthogonalize_by_shape(matrices, dtype))
         return optax.tree.add_scale(updates, -weight_decay, params), state
 
     return optax.GradientTransformation(momentum.init, update)

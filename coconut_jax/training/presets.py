@@ -31,9 +31,7 @@ TINY = Settings(
     # one token with each thought. With one thought per step, stage 2 stays at chance.
     thoughts_per_step=2,
     stage_mixing=0.6,
-    mix_first_stage=False,
     batch_size=32,
-    balance_batches=True,
     optimizer="muon",
     learning_rate=3e-3,
     adamw_rate_ratio=1.0,
@@ -56,7 +54,6 @@ SMALL = dataclasses.replace(
     closing_epochs=None,
     max_stage=7,
     thoughts_per_step=1,
-    balance_batches=False,
     learning_rate=6e-3,
     cooldown=0.5,
 )
@@ -71,6 +68,11 @@ STAGE_BUDGET = 60_000  # Examples that `tiny` may see in a stage. The last stage
 VALIDATION_INTERVAL, CLOSING_BUDGET = 4_500, 12_000
 MAX_VALIDATIONS_PER_EPOCH = 10  # A large data set usually has a large validation split.
 
+# What `tiny` changes for a data set. On toy graphs, stage 0 is the longest stage, and ends sooner
+# without thoughts. On running sums, the later stages would then fail.
+TINY_RECIPES: dict[str, dict[str, Any]] = {
+    "prosqa": {"mix_first_stage": False, "balance_batches": True}
+}
 # What the `paper` preset changes for a task. A method's file can change more.
 TASK_RECIPES: dict[str, dict[str, Any]] = {
     "prosqa": {},
@@ -202,7 +204,8 @@ def _collect_overrides(preset: str, dataset: str, flags: Mapping[str, Any]) -> d
     explicit = get_preset(preset).update(flags)  # This validates the flags.
     recipes = find_method(explicit.method).recipes
     if get_preset(preset) is not PAPER:
-        return {**recipes.get(preset, {}), **flags}
+        dataset_values = TINY_RECIPES.get(dataset, {}) if get_preset(preset) is TINY else {}
+        return {**dataset_values, **recipes.get(preset, {}), **flags}
     recipe = flags.get("recipe", RECIPE_BY_DATASET.get(dataset, PAPER.recipe))
     method_values = {**recipes.get("paper", {}), **recipes.get(f"paper/{recipe}", {})}
     return {"recipe": recipe, **TASK_RECIPES[recipe], **method_values, **flags}

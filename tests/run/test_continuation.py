@@ -39,7 +39,7 @@ METHOD_FLAGS = {
 }
 SCRATCH_FLAGS = {
     **{"preset": "tiny", "model": None, "method": "coconut_no_curriculum", "min_epoch_size": 0},
-    **{"layers": 2, "layer_order": "0,1,0,1", "convolution_width": 2, "lora_rank": 0},
+    **{"width": 32, "layers": 2, "layer_order": "0,1,0,1", "convolution_width": 2, "lora_rank": 0},
 }
 OTHER_CASES = ("soft_tokens", "backwards", "scratch")
 GRPO_FLAGS = {"method": "grpo", "reward": "scaled_length", "group_size": 4, "updates_per_batch": 1}

@@ -121,6 +121,10 @@ def test_a_flag_that_suits_neither_the_model_nor_the_data_is_refused(flags, mess
         resolve_flags(**flags)
 
 
+def test_the_smallest_multiple_of_32_is_a_valid_width():
+    assert resolve_flags(preset="tiny", width=32).width == 32
+
+
 def test_a_baseline_takes_the_flags_that_set_its_length():
     assert resolve_flags(method="cot", max_stage=1, epochs_per_stage=2).epochs == 2 + 20
 

@@ -37,7 +37,7 @@ def attend_branched(kernel: MaskedKernel | None, query: Heads, key: Heads, value
     cache = KeyValue(_zero_padding(key), _zero_padding(value))
 
     def attend_branch(index: Array, query: Heads, key: Heads, value: Heads) -> Heads:
-        lengths = ROW_LENGTHS[:, None] - index
+        lengths = jnp.asarray(ROW_LENGTHS[:, None]) - index
         past = [(cache, jnp.where(lengths > POSITIONS, POSITIONS, MASKED_POSITION))]
         function = functools.partial(attend_in_branches, kernel) if kernel else attend
         return function(query, KeyValue(key, value), lengths + jnp.arange(BRANCH_LENGTH), past)
