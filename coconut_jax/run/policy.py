@@ -39,10 +39,9 @@ def inherit_arguments(
         stage = load(str(directory.path)).checkpoint.stage
         first_settings = settings.update({"epochs": config.first_epochs or settings.epochs})
         policy = PolicySource(first_settings, stage, config.longest_proof, config.longest_reasoning)
-    inherited = {name: getattr(settings, name) for name in ("model", "layer_order")}
+    explicit: dict[str, Any] = {}
     if dataset is None and config.dataset not in ("", IN_MEMORY_NAME):
-        dataset, inherited = config.dataset, inherited | config.data_options.explicit_flags
-    explicit = {name: value for name, value in inherited.items() if value is not None}
+        dataset, explicit = config.dataset, config.data_options.explicit_flags
     explicit |= {name: x for name, x in flags.items() if x is not None or name not in explicit}
     preset = preset or (settings.preset if settings.preset in PRESETS else "paper")
     return InheritedArguments(dataset, preset, explicit, policy)
