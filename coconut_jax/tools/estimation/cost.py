@@ -150,10 +150,11 @@ def _estimate_matmul_seconds(instruction: Instruction, gpu: GpuSpec) -> float:
         r'"intermediate_tensor_shape":.*?"dimensions":\s*\[([^]]*)'
     )
     if scores_shape:
-        # cuDNN's causal attention computes half of the scores, at two FLOPs per multiply-add. It
-        # has two matmuls in the forward pass and five in the backward pass.
+        # cuDNN's attention has two matmuls in the forward pass and five in the backward pass. If
+        # it is causal, it computes half of the scores. The padding that it skips is not known here.
         matmul_count = 5 if "Backward" in instruction.attributes else 2
-        flops = matmul_count * math.prod(scores_shape) * left.shape[-1]
+        flops_per_product = 1 if "CAUSAL" in instruction.attributes else 2
+        flops = flops_per_product * matmul_count * math.prod(scores_shape) * left.shape[-1]
         return flops / (ATTENTION_EFFICIENCY * peak_flops)
     contracting_axes = instruction.find_integers(
         r'lhs_contracting_dim(?:s=\{|ensions":\s*\[)([^]}]*)'
