@@ -113,10 +113,11 @@ class EpochLoader:
     def _sample_epoch(self, epoch: int, stage: int) -> EpochSample:
         curriculum, count = self.curriculum, len(self.corpus)
         rng = np.random.default_rng([curriculum.settings.seed, epoch])
-        order = np.concatenate([rng.permutation(count) for _ in range(self.pass_count)])
+        passes = [rng.permutation(count) for _ in range(self.pass_count)]
         if curriculum.settings.balance_batches:
             lengths = self._get_corpus(epoch).question_lengths
-            order = _stratify_batches(order, lengths, self.batch_size, rng)
+            passes = [_stratify_batches(x, lengths, self.batch_size, rng) for x in passes]
+        order = np.concatenate(passes)
         order = np.pad(order, (0, -len(order) % self.batch_size), constant_values=-1)
         return EpochSample(
             order.reshape(-1, self.batch_size),
