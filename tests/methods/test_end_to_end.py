@@ -131,7 +131,10 @@ def test_an_earlier_cot_run_replaces_the_cot_stage(train):
     result = train("warm", cot_epochs=1, init_from=cot["workdir"], max_steps=1, learning_rate=0)
     assert (read_metrics(result)[0]["stage"], result["thoughts"]) == (1, 1)
     params, cot_params = (SavedRun.open(run["workdir"]).params for run in (result, cot))
-    jax.tree.map(np.testing.assert_array_equal, params, cot_params)
+    # Only the markers change. They copy the first token of "<<", which is a space here.
+    table = cot_params["wte"]["embedding"]
+    expected = cot_params | {"wte": {"embedding": table.at[-3:].set(table[ord(" ")])}}
+    jax.tree.map(np.testing.assert_array_equal, params, expected)
 
 
 def test_an_earlier_run_of_another_method_or_model_is_refused(train, backbone, tmp_path):
