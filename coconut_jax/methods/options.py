@@ -20,6 +20,7 @@ COMMAND_FLAGS = (
     *("remat", "mesh", "profile", "figure_format", "callback", "wandb", "attention", "method_file"),
     *("coordinator", "hosts", "host_id", "json", "help", "flagfile", "stage", "device", "output"),
     *("methods", "datasets", "seeds", "sweep", "prompt_model", "samples", "steps"),
+    "allow_changed_code",
 )
 
 
