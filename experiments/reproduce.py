@@ -50,11 +50,12 @@ OMITTED_FIELDS |= {"example", "samples", "trees", "drawing"}
 ANALYZED_METHODS = "coconut,coconut_pause_as_thought,cot"
 ARITHMETIC_METHODS_FLAG = "--methods=no_cot,cot,coconut,codi,pccot,sim_cot,lotus,colar,grpo"
 SMALL_GPU_MIB = GPU_MEMORY_FRACTION * 15 * 1024  # What JAX allocates on a 16 GB T4.
-EQUAL_BUDGET = "--epochs=6 --closing_epochs=none"
+EQUAL_BUDGET = "--epochs=6 --closing_epochs=none --validations_per_epoch=1"
 SHORT_SCHEDULE = "--epochs=15 --warmup=30 --cooldown=0.4 --clip_norm=1"
 FAST_CANDIDATES = {
     "staged": f"{SHORT_SCHEDULE} --epochs_per_stage=1 --reset_optimizer=stage --learning_rate=3e-4",
-    "all-stages": f"{SHORT_SCHEDULE} --all_stages --reset_optimizer=never --learning_rate=3e-4",
+    "no-resets": "--epochs=18 --epochs_per_stage=2 --reset_optimizer=never --learning_rate=2e-4 "
+    "--warmup=20 --cooldown=0.3",
 }
 
 
@@ -86,7 +87,11 @@ def list_cpu_experiments() -> dict[str, Experiment]:
     """Returns `tiny` on each task and under several methods, and the benchmark."""
     tasks = {
         f"tiny-{task}": Experiment("train", "--preset=tiny", dataset=task)
-        for task in ("prosqa", "prontoqa_balanced", *own_tasks.TASKS)
+        for task in ("prontoqa_balanced", *own_tasks.TASKS)
+    }
+    tasks |= {
+        f"tiny-prosqa-seed{seed}": Experiment("train", f"--preset=tiny --seed={seed}")
+        for seed in (11, 12, 13)
     }
     methods = {
         f"tiny-{method}": Experiment("train", f"--preset=tiny --method={method}")
@@ -172,6 +177,10 @@ def list_estimate_experiments() -> dict[str, Experiment]:
         f"{device}-stage{stage}": Experiment("estimate", f"--device={device} --stage={stage}")
         for device, stage in (("h100", 0), *((device, 6) for device in machines))
     }
+    h200_flags = {"stage0": "--stage=0", "stage6": "", "branches": "--all_stages --optimizer=muon"}
+    for name, run_flags in h200_flags.items():
+        experiments[f"h200-{name}"] = Experiment("estimate", f"--device=h200 {run_flags}")
+    experiments["h200-gsm8k"] = Experiment("estimate", "--device=h200", dataset="gsm8k")
     on_gsm8k = {method: f"--method={method}" for method in ("coconut", "codi", "pccot", "sim_cot")}
     on_gsm8k |= {
         f"pccot-{n}": f"--method=pccot --chain_thoughts={n} --lora_rank=0" for n in (6, 60)
@@ -266,6 +275,7 @@ def run_experiment(name: str, experiment: Experiment, directory: Path) -> dict[s
     return {
         "command": shlex.join(["coconut-jax", experiment.command, *experiment.flags.split()]),
         "wall_seconds": round(time.monotonic() - start_time, 1),
+        "cpu_seconds": round(usage.ru_utime + usage.ru_stime, 1),
         "peak_host_gib": round(usage.ru_maxrss / 2 ** (30 if sys.platform == "darwin" else 20), 2),
         **json.loads(stdout, object_hook=select_fields),
     }
