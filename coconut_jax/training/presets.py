@@ -25,7 +25,8 @@ TINY = Settings(
     epochs_per_stage=4,
     min_epoch_size=6_000,
     advance_at=0.9,
-    closing_epochs=2,
+    closing_epochs=0.67,
+    validations_per_epoch=4,
     max_stage=3,
     # A step has at least two tokens, a word and a newline, and the model first learns to imitate
     # one token with each thought. With one thought per step, stage 2 stays at chance.
@@ -52,6 +53,7 @@ SMALL = dataclasses.replace(
     easy_epochs=15,
     advance_at=None,
     closing_epochs=None,
+    validations_per_epoch=1,
     max_stage=7,
     thoughts_per_step=1,
     learning_rate=6e-3,

@@ -6,7 +6,7 @@ import shutil
 import jax
 import numpy as np
 import pytest
-from helpers import RECORDS, assert_same_run, train_quickly
+from helpers import RECORDS, assert_same_run, read_lines, train_quickly
 
 import coconut_jax
 from coconut_jax import CoconutError
@@ -97,7 +97,8 @@ def test_run_on_an_exported_model_excludes_that_models_training_questions(
 
 def test_predictions_file_is_rejected_as_a_dataset(finished, tmp_path):
     predictions = tmp_path / "predictions.jsonl"
-    shutil.copy(f"{finished['workdir']}/predictions/test.jsonl", predictions)
-    assert not all(json.loads(line)["correct"] for line in predictions.read_text().splitlines())
+    first, *others = read_lines(f"{finished['workdir']}/predictions/test.jsonl")
+    wrong_prediction = first | {"answer": "maybe", "correct": False}
+    predictions.write_text("\n".join(map(json.dumps, [wrong_prediction, *others])))
     with pytest.raises(CoconutError, match=r"'expected'.*\n.*--answer_column=expected"):
         coconut_jax.evaluate(finished["workdir"], dataset=predictions)

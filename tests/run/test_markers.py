@@ -22,7 +22,7 @@ def create_curriculum(**flags):
 
 def test_the_methods_that_begin_without_markers():
     assert {x for x in BUILT_IN_METHODS if not create_curriculum(method=x).has_markers(0)} == {
-        *("cot", "no_cot", "icot_si", "icot_kd", "sim_cot", "lotus", "coconut"),
+        *("cot", "no_cot", "icot_si", "icot_kd", "sim_cot", "lotus", "colar", "coconut"),
         *("coconut_no_thought", "coconut_pause_as_thought", "coconut_learned_stop"),
     }
 

@@ -19,4 +19,4 @@ def test_the_documented_memory_of_llama_3_8b_matches_the_computed_table():
     script = runpy.run_path(str(ROOT / "experiments/llama_memory.py"))
     # The published parameter count, plus 3 marker tokens in the embedding and in the output head.
     assert script["PARAMETERS"] == 8_030_261_248 + 2 * 3 * 4096
-    assert script["table"]() in (ROOT / "docs/results.md").read_text(encoding="utf-8")
+    assert script["table"]() in (ROOT / "docs/scaling.md").read_text(encoding="utf-8")

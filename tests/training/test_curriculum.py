@@ -9,7 +9,7 @@ from coconut_jax.methods.catalog import BUILT_IN_METHODS
 from coconut_jax.methods.stage import Elapsed, Proofs
 from coconut_jax.tokens.layout import Encoded, Layout
 from coconut_jax.training.curriculum import Curriculum
-from coconut_jax.training.presets import PRESETS, resolve_settings
+from coconut_jax.training.presets import PRESETS, TINY_RECIPES, resolve_settings
 
 SYMBOLS = {"<|start-latent|>": "[", "<|end-latent|>": "]", "<|latent|>": "*", "<|endoftext|>": "$"}
 FIRST_STEP, SECOND_STEP = "Halve it.\n", "See what is left.\n"
@@ -109,9 +109,9 @@ def test_default_max_stage_and_epochs_depend_on_the_step_counts(steps, max_stage
 
 def test_fitting_a_preset_to_prosqa_leaves_it_unchanged():
     for name, preset in PRESETS.items():
-        assert resolve_settings(
-            name, "prosqa", [3 if name == "tiny" else 6] * 17_886
-        ).to_dict() == (preset.to_dict() | {"soft_tokens": None})
+        step_count, recipe = (3, TINY_RECIPES["prosqa"]) if name == "tiny" else (6, {})
+        settings = resolve_settings(name, "prosqa", [step_count] * 17_886)
+        assert settings.to_dict() == preset.to_dict() | recipe | {"soft_tokens": None}
 
 
 @pytest.mark.parametrize("preset", PRESETS)
