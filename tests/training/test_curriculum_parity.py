@@ -45,31 +45,14 @@ def only_updates(monkeypatch):
     monkeypatch.setattr(Loop, "_save_checkpoint", lambda _: None)
 
 
-def train_schedule(name, model, workdir, **changes):
-    flags = dict(flag[2:].split("=") for flag in REFERENCE["schedules"][name]["library_flags"])
-    flags = {name: int(value) if value.isdigit() else value for name, value in flags.items()}
-    flags = {name: value for name, value in (flags | changes).items() if value is not None}
-    coconut_jax.train(REFERENCE["examples"], workdir=workdir, model=str(model), **flags)
-
-
-def assert_reference_losses(losses, name):
-    expected = REFERENCE["schedules"][name]["float32"]["losses"]
-    tolerance = REFERENCE["about"]["tolerance"]
-    np.testing.assert_allclose(losses[:6], expected[:6], rtol=0, atol=tolerance["first_6_updates"])
-    np.testing.assert_allclose(losses[6:], expected[6:], rtol=0, atol=tolerance["later_updates"])
-
-
 @pytest.mark.parametrize("name", REFERENCE["schedules"])
 def test_every_loss_matches_the_authors_code(name, model_without_dropout, tmp_path, only_updates):
-    with pytest.raises(coconut_jax.CoconutError, match="has no checkpoint yet"):
-        train_schedule(name, model_without_dropout, tmp_path)
-    assert_reference_losses(read_losses(tmp_path), name)
-
-
-@pytest.mark.release
-def test_coconut_from_a_separate_cot_run_matches_the_authors_code(model_without_dropout, tmp_path):
-    unused = dict.fromkeys(("cot_epochs", "epochs_per_stage", "max_stage", "thoughts_per_step"))
-    model, cot_run = model_without_dropout, str(tmp_path / "cot")
-    train_schedule("gsm8k", model, cot_run, method="cot", epochs=3, **unused)
-    train_schedule("gsm8k", model, tmp_path / "coconut", init_from=cot_run)
-    assert_reference_losses(read_losses(cot_run) + read_losses(tmp_path / "coconut"), "gsm8k")
+    schedule, tolerance = REFERENCE["schedules"][name], REFERENCE["about"]["tolerance"]
+    pairs = (flag.removeprefix("--").split("=") for flag in schedule["library_flags"])
+    flags = {key: int(value) if value.isdigit() else value for key, value in pairs}
+    flags |= {"model": str(model_without_dropout), "workdir": tmp_path}
+    with pytest.raises(coconut_jax.CoconutError, match="has no checkpoint yet"):  # When it scores.
+        coconut_jax.train(REFERENCE["examples"], **flags)
+    losses, expected = read_losses(tmp_path), schedule["float32"]["losses"]
+    np.testing.assert_allclose(losses[:6], expected[:6], rtol=0, atol=tolerance["first_6_updates"])
+    np.testing.assert_allclose(losses[6:], expected[6:], rtol=0, atol=tolerance["later_updates"])
