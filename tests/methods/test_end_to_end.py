@@ -25,6 +25,7 @@ EPOCH_UPDATES = 48
 SETTINGS = {
     "preset": "paper",
     "batch_size": 8,
+    "balance_batches": False,  # The update counts below suffice for this order of the examples.
     "min_epoch_size": 8 * EPOCH_UPDATES,
     "learning_rate": 0.01,
     "epochs_per_stage": 1,
