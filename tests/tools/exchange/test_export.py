@@ -302,7 +302,7 @@ def test_other_methods_and_families_train_and_export(
 
 @pytest.mark.release
 def test_tiny_run_is_exported_and_imported_again(dataset, tmp_path):
-    flags = {"preset": "tiny", "all_stages": True, "layers": 2, "width": 64, "min_epoch_size": 0}
+    flags = {"preset": "tiny", "all_stages": True, "layers": 2, "width": 64, "min_epoch_size": 3000}
     coconut_jax.train(dataset, workdir=tmp_path / "run", epochs=1, max_new_tokens=6, **flags)
     Export(tmp_path / "run", tmp_path / "export").assert_same_replies()
     coconut_jax.import_run(tmp_path / "imported", tmp_path / "export")
