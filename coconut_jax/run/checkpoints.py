@@ -134,7 +134,7 @@ class CheckpointWriter:
             self._prune_frozen_weights()
 
     def _prune_frozen_weights(self) -> None:
-        """Deletes those that no checkpoint uses. They change when a stage adds the markers."""
+        """Deletes the frozen weights that no checkpoint uses. Adding the markers changes them."""
         steps = list_steps(self._directory) if self._has_adapters else []
         checksums = (read_progress(self._directory, step).checksums for step in steps)
         used_names = {f"{FROZEN_ITEM}-{items.get(FROZEN_ITEM)}" for items in checksums}

@@ -104,7 +104,7 @@ class Loop:
         with self._open_resources():
             self._validate_if_due()
             while progress.step < (stop := self._stop_step) and action < LoopAction.STOP:
-                if curriculum.is_validated(progress.step):
+                if curriculum.is_validation_step(progress.step):
                     self._choose_stage()
                 end_step = min(stop, curriculum.get_next_validation(progress.step))
                 if interval := self.limits.checkpoint_every:
@@ -343,8 +343,8 @@ class Loop:
     def _save_checkpoint(self) -> None:
         self._signals.cancel_timeout()
         step, last_step = self.progress.step, self.config.get_last_update(self.progress)
-        is_validated = self.config.curriculum.is_validated(step)
-        self.progress.awaits_validation = is_validated or step == last_step
+        is_scheduled = self.config.curriculum.is_validation_step(step)
+        self.progress.awaits_validation = is_scheduled or step == last_step
         self._checkpoint_writer.save(self.state, self._snapshot_progress())
         self._saved_step, self._saved_at = self.progress.step, time.monotonic()
 

@@ -35,10 +35,8 @@ def reset_marker_rows(backbone: Params, tokenizer: Tokenizer, use_mean: bool) ->
         if use_mean:
             row = table[: marker_ids.min()].mean(0)
         tables[name] = {"embedding": table.at[marker_ids].set(row)}
-    for name in backbone.keys() & {
-        "lora_rows",
-        "lora_head_rows",
-    }:  # The markers' offsets are first.
+    # LoRA trains an offset for each of `lora_tokens`, which begin with the markers.
+    for name in backbone.keys() & {"lora_rows", "lora_head_rows"}:
         offsets = jnp.asarray(backbone[name]["embedding"])
         tables[name] = {"embedding": offsets.at[: len(marker_ids)].set(0)}
     return backbone | tables

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 
 import numpy as np
 
@@ -81,7 +82,7 @@ class Curriculum:
         """Returns every number of thoughts that a training example can have in `stage`."""
         current, counts = self.stages[stage], set()
         for steps in range(self.max_step_count.steps + 1):
-            mixed = range(steps + 1) if self._get_mixing(stage) else ()
+            mixed = range(steps + 1) if self._get_mixing_fraction(stage) else ()
             layouts = [current.layout(level, steps) for level in (current.level, *mixed)]
             counts |= {x.thoughts for layout in layouts for x in (layout, *layout.branches)}
         return counts
@@ -108,16 +109,19 @@ class Curriculum:
 
         Under stage mixing, stages have rows of every level, and so share one shape.
         """
-        if not self._get_mixing(stage):
+        if not self._get_mixing_fraction(stage):
             return (stage,)
-        return tuple(i for i in range(self.first_stage, len(self.stages)) if self._get_mixing(i))
+        return tuple(
+            i for i in range(self.first_stage, len(self.stages)) if self._get_mixing_fraction(i)
+        )
 
     def get_next_validation(self, step: int) -> int:
         """Returns the first update after `step` that a validation follows."""
         count, epoch_updates = self.settings.validations_per_epoch, self.epoch_updates
-        return -(-(step * count // epoch_updates + 1) * epoch_updates // count)
+        next_index = step * count // epoch_updates + 1
+        return math.ceil(next_index * epoch_updates / count)
 
-    def is_validated(self, step: int) -> bool:
+    def is_validation_step(self, step: int) -> bool:
         return self.get_next_validation(step - 1) == step
 
     def should_advance(self, stage: int, epochs: float, accuracy: float) -> bool:
@@ -141,7 +145,8 @@ class Curriculum:
                 length = max(length, self.get_next_validation(step) - stage_start)
             ends_early = index == self.last_stage or self._may_advance_early(other)
             end += round(length) if ends_early else limit
-            length *= not is_first
+            if is_first:
+                length = 0.0
         return end
 
     def reaches_threshold(self, accuracy: float) -> bool:
@@ -158,10 +163,10 @@ class Curriculum:
     def sample_levels(self, stage: int, steps: PerExample, rng: np.random.Generator) -> PerExample:
         """Samples each example's level for one epoch. `steps` holds their step counts."""
         current = self.stages[stage]
-        mixed = rng.random(len(steps)) < self._get_mixing(stage)
+        mixed = rng.random(len(steps)) < self._get_mixing_fraction(stage)
         return np.where(mixed, rng.integers(steps + 1), current.level)
 
-    def _get_mixing(self, stage: int) -> float:
+    def _get_mixing_fraction(self, stage: int) -> float:
         """Returns the fraction of examples in `stage` that are laid out for a random level."""
         is_exempt = stage == 0 < self.last_stage and not self.settings.mix_first_stage
         return self.settings.stage_mixing if self.stages[stage].graded and not is_exempt else 0

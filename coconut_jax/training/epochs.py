@@ -134,8 +134,8 @@ def _stratify_batches(
 ) -> Int[np.ndarray, " example"]:
     """Reorders `order`, so that each full batch has one random example of each length quantile.
 
-    A stage is compiled for its largest batch. Among uniformly drawn batches of ProsQA, that one has
-    8% more tokens than their mean.
+    A stage is compiled for its largest batch. On ProsQA at batch 128, that one has 4% fewer tokens
+    than among uniformly drawn batches.
     """
     full, remainder = np.split(order, [len(order) - len(order) % batch_size])
     strata = full[np.argsort(lengths[full], kind="stable")].reshape(batch_size, -1)

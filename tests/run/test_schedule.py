@@ -72,7 +72,7 @@ def test_stages_end_within_an_epoch_and_the_run_resumes_exactly(dataset, checkpo
 def test_validations_are_evenly_spaced_and_end_each_epoch(count, epoch_updates):
     settings = resolve_settings("paper", validations_per_epoch=count)
     curriculum = Curriculum(settings, Proofs(3), epoch_updates)
-    steps = [step for step in range(2 * epoch_updates + 1) if curriculum.is_validated(step)]
+    steps = [step for step in range(2 * epoch_updates + 1) if curriculum.is_validation_step(step)]
     assert len(steps) == 1 + 2 * min(count, epoch_updates)
     assert {0, epoch_updates, 2 * epoch_updates} <= set(steps)
     assert np.ptp(np.diff(steps)) <= 1
