@@ -90,7 +90,7 @@ def make_stage_rows(backbone, examples, stage, **settings):
     """Returns `examples` as rows in the layout of `stage`, and that stage's thinker."""
     curriculum = Curriculum(resolve_settings("paper", **settings), Proofs(2))
     rows = [
-        curriculum.get_layout(stage, len(e.steps)).row(backbone.tokenizer, e)
+        curriculum.get_layout(stage, len(e.steps)).build_row(backbone.tokenizer, e)
         for e in encode_examples(backbone.tokenizer, examples)
     ]
     return rows, curriculum.stages[stage].thinker

@@ -20,7 +20,7 @@ def format_result(result: Estimate) -> str:
     )
     return (
         f"{result['method']} on {result['dataset']}, preset {result['preset']}, stage "
-        f"{result['stage']}, on {result['cards']} x {result['device']} ({mesh}) in "
+        f"{result['stage']}, on {result['gpu_count']} x {result['device']} ({mesh}) in "
         f"{result['dtype']}{remat}\n"
         f"Memory, by the compiler: {result['peak_gib']:.1f} GiB of the "
         f"{result['available_gib']:.1f} GiB that JAX allocates on a GPU. {verdict}\n"

@@ -135,7 +135,7 @@ def plan_batches(
         question_length = max(round_up_to_bucket(question_length), MIN_BUCKET_LENGTH)
     # The samples of a stochastic thinker may not share their prefill.
     prefill_count = batching.samples if thinker.is_stochastic else 1
-    row_bytes = (thinker.passes * prefill_count) * _estimate_row_bytes(
+    row_bytes = (thinker.backbone_count * prefill_count) * _estimate_row_bytes(
         model, question_length, thought_count, new_token_count, batching.samples // prefill_count
     )
     if batching.scored_token_count:  # A backward pass may follow, which stores all activations.

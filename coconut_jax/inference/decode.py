@@ -25,13 +25,13 @@ class StopCriteria(NamedTuple):
         tokens: The ids of the stop tokens.
         limit: The maximum number of generated tokens.
         required_count: The number of generated stop tokens at which a row stops.
-        banned: The ids of the tokens that are never generated.
+        suppressed_token_ids: The ids of the tokens that are never generated.
     """
 
     tokens: tuple[int, ...]
     limit: int
     required_count: int = 1
-    banned: tuple[int, ...] = ()
+    suppressed_token_ids: tuple[int, ...] = ()
 
 
 class Decoded(NamedTuple):
@@ -83,7 +83,7 @@ def choose_greedy_tokens(logits: Logits, state: DecodeState) -> Choice:
     return Choice(logits.argmax(-1))
 
 
-def ban_tokens(logits: Float[Array, "... vocabulary"], tokens: Sequence[int]) -> Array:
+def suppress_tokens(logits: Float[Array, "... vocabulary"], tokens: Sequence[int]) -> Array:
     for token in tokens:  # These selections fuse. A scatter would copy all logits.
         logits = jnp.where(jnp.arange(logits.shape[-1]) == token, -jnp.inf, logits)
     return logits
@@ -105,7 +105,7 @@ def generate_tokens(
         past: The KV caches of all earlier positions.
         hidden: The hidden state that predicts the first token.
         position: The position of that token.
-        stop_criteria: When a row stops, and which tokens are banned.
+        stop_criteria: When a row stops, and which tokens are suppressed.
         sampler: Chooses each token from its logits.
         mapped_axes: The axis names of any enclosing `jax.vmap`. The loop then ends for all mapped
             entries at once, and so need not copy its cache at every iteration.
@@ -114,7 +114,9 @@ def generate_tokens(
     max_length = model.architecture.context - position
 
     def choose_next_token(hidden: HiddenState, state: DecodeState) -> Choice:
-        return sampler(ban_tokens(model.logits(hidden), stop_criteria.banned), state)
+        return sampler(
+            suppress_tokens(model.logits(hidden), stop_criteria.suppressed_token_ids), state
+        )
 
     def is_unfinished(state: DecodeState) -> Bool[Array, " batch"]:
         has_stopped = (
@@ -151,7 +153,7 @@ def generate_tokens(
 def generate_after_thoughts(
     model: Transformer,
     rollout: Rollout,
-    suffix: Int[Array, "batch closing"],
+    suffix: Int[Array, "batch suffix"],
     stop_criteria: StopCriteria,
     sampler: TokenSampler = choose_greedy_tokens,
     mapped_axes: tuple[str, ...] = (),
@@ -174,7 +176,7 @@ def decode(
     stop_criteria: StopCriteria,
     params: Params,
     prompt: Prompt,
-    suffix: Int[Array, "batch closing"],
+    suffix: Int[Array, "batch suffix"],
     patch: Patch | None = None,
     sampler: TokenSampler = choose_greedy_tokens,
     mapped_axes: tuple[str, ...] = (),
@@ -187,7 +189,7 @@ def decode(
     """
     model = model.with_dropout(0)
     rollout = thinker.think(model, params, prompt, seeds, patch)
-    model = model.with_params(model.cast_matrices(thinker.backbone(params)))
+    model = model.with_params(model.cast_matrices(thinker.get_backbone_params(params)))
     state = generate_after_thoughts(model, rollout, suffix, stop_criteria, sampler, mapped_axes)
     top_probabilities, top_tokens = jax.lax.top_k(
         jax.nn.softmax(model.logits(rollout.thoughts)), TOP_TOKEN_COUNT
@@ -201,7 +203,7 @@ def compute_thoughts(
     _: None,
     params: Params,
     prompt: Prompt,
-    suffix: Int[Array, "batch closing"],
+    suffix: Int[Array, "batch suffix"],
     patch: Patch | None = None,
 ) -> Thoughts:
     """Returns the thought vectors of `prompt`. It has the signature that `map_rows` requires."""

@@ -46,7 +46,7 @@ def compute_activations(
     """Computes the thoughts, and then runs all input positions in one causal forward pass."""
     rollout = thinker.think(model, params, prompt, patch=patch)
     model, row_indices = (
-        model.with_params(thinker.backbone(params)),
+        model.with_params(thinker.get_backbone_params(params)),
         jnp.arange(len(suffix))[:, None],
     )
     text = jnp.concatenate([suffix, reply.tokens], axis=1)
@@ -86,7 +86,7 @@ def compute_reply_log_probs(
     reply: Text,
 ) -> Float[Array, " batch"]:
     rollout = thinker.think(model, params, prompt, patch=patch)
-    model = model.with_params(thinker.backbone(params))
+    model = model.with_params(thinker.get_backbone_params(params))
     hidden, _cache = read_text(model, rollout, jnp.hstack([suffix, reply.tokens[:, :-1]]))
     logits = model.logits(hidden[:, suffix.shape[1] :])
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, reply.tokens)
@@ -127,5 +127,5 @@ def apply_output_head(
     params: Params,
     vectors: Float[Array, "row width"],
 ) -> Float[Array, "row vocabulary"]:
-    model = model.with_params(thinker.backbone(params))
+    model = model.with_params(thinker.get_backbone_params(params))
     return model.logits(model.ln_f(vectors) if normalize else vectors)

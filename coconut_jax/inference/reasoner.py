@@ -157,7 +157,8 @@ class Reasoner:
                 example.origin, self.layout.arrange(tokenizer, encoded).length, context
             )
             max_new_tokens = max(
-                max_new_tokens, len(full_layout.written(full_layout.arrange(tokenizer, encoded)))
+                max_new_tokens,
+                len(full_layout.get_generated_tokens(full_layout.arrange(tokenizer, encoded))),
             )
             rows.append(self.layout.arrange(tokenizer, Encoded(encoded.question, [], [])))
         prompts = EncodedPrompts(
@@ -193,8 +194,13 @@ class Reasoner:
         )
 
     def _create_stop_criteria(self, prompts: EncodedPrompts) -> StopCriteria:
-        banned = self.layout.banned(self.tokenizer)
-        return StopCriteria((self.tokenizer.eos,), prompts.max_new_tokens, self.layout.ends, banned)
+        suppressed_token_ids = self.layout.get_suppressed_token_ids(self.tokenizer)
+        return StopCriteria(
+            (self.tokenizer.eos,),
+            prompts.max_new_tokens,
+            self.layout.eos_count,
+            suppressed_token_ids,
+        )
 
     def compute_thoughts(
         self, prompts: EncodedPrompts, patch: Patch | None = None
@@ -347,7 +353,7 @@ class Reasoner:
         generated_thought_count = len(thoughts) if self.thinker.feeds_back else 0
         return Reply(
             text,
-            self.scorer.extract_marked_answer(self.layout.answer_part(text)),
+            self.scorer.extract_marked_answer(self.layout.extract_answer_text(text)),
             thoughts,
             generated_thought_count + len(tokens),
         )

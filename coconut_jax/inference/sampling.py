@@ -107,7 +107,7 @@ def decode_samples(
     static_argument: tuple[StopCriteria, int, bool],
     params: Params,
     prompt: Prompt,
-    suffix: Int[Array, "batch closing"],
+    suffix: Int[Array, "batch suffix"],
     patch: Patch,
     sampling_inputs: SamplingInputs,
 ) -> Decoded:

@@ -28,10 +28,10 @@ class BackwardsLayout(Layout):
         prompt, views = example.question + prefix, {"prefix": prefix}
         return Row(prompt, self.thoughts, [tokenizer.end], example.answer, tokenizer.latent, views)
 
-    def written(self, row: Row) -> Sequence[int]:
+    def get_generated_tokens(self, row: Row) -> Sequence[int]:
         return [*row.views.get("prefix", ()), *row.target]
 
-    def writes_before_thinking(self, steps: int) -> bool:
+    def generates_prefix(self, steps: int) -> bool:
         return self.markers and self.dropped < steps
 
 

@@ -102,7 +102,7 @@ def coconut_stages(
             thinker,
             epochs=settings.epochs_per_stage,
             level=level,
-            graded=True,
+            is_curriculum_stage=True,
             resets=settings.reset_optimizer,
         )
         for level in range(last_level + 1)
@@ -128,7 +128,9 @@ def _merge_stages(stages: list[Stage], answer_warmup: int) -> Stage:
     thinker = stages[-1].thinker
     if answer_warmup:
         thinker = dataclasses.replace(thinker, answer_warmup=answer_warmup)
-    return dataclasses.replace(stages[-1], layout=create_layout, thinker=thinker, graded=False)
+    return dataclasses.replace(
+        stages[-1], layout=create_layout, thinker=thinker, is_curriculum_stage=False
+    )
 
 
 def _next_level_differs(get_layout: LayoutFunction, level: int, step_count: int) -> bool:
@@ -140,4 +142,4 @@ def _next_level_differs(get_layout: LayoutFunction, level: int, step_count: int)
     if layouts[0] == layouts[1]:
         return False
     tokenizer, example = Tokenizer.from_words([]), Encoded.create_dummy(step_count)
-    return layouts[0].row(tokenizer, example) != layouts[1].row(tokenizer, example)
+    return layouts[0].build_row(tokenizer, example) != layouts[1].build_row(tokenizer, example)

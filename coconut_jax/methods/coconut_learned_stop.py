@@ -71,6 +71,6 @@ class HaltingThinker(Thinker):
     def should_halt(self, hidden: HiddenState, slot: Slot) -> Bool[Array, " batch"]:
         return compute_halting_logits(slot.params, hidden) > 0
 
-    def exported(self, params: Params, latent: int) -> dict[str, Any]:
+    def get_export_config(self, params: Params, latent: int) -> dict[str, Any]:
         head = params["stop"]
         return {"stop": {"weight": head["weight"].tolist(), "bias": head["bias"].item()}}

@@ -31,4 +31,6 @@ def list_used_settings(settings: Settings) -> frozenset[str]:
 )
 def build_stages(settings: Settings, max_step_count: Proofs) -> list[Stage]:
     settings = dataclasses.replace(settings, all_stages=False)
-    return [dataclasses.replace(coconut_stages(settings, max_step_count)[-1], graded=False)]
+    return [
+        dataclasses.replace(coconut_stages(settings, max_step_count)[-1], is_curriculum_stage=False)
+    ]

@@ -135,7 +135,7 @@ def build_distillation_stages(
 class TeacherLayout(Layout):
     """Adds the teacher's text as a view. It omits the last step, which states the answer."""
 
-    def row(self, tokenizer: Tokenizer, example: Encoded) -> Row:
+    def build_row(self, tokenizer: Tokenizer, example: Encoded) -> Row:
         row, steps = self.arrange(tokenizer, example), concatenate_tokens(example.steps[:-1])
         offset = (
             0 if example.is_dummy else _find_distilled_token(tokenizer, tuple(example.answer[:-1]))
@@ -170,11 +170,11 @@ class AuthorsLayout(Layout):
         """Normalizes the whitespace in `text` as the authors' test script does."""
         return text.strip().replace("  ", " ")
 
-    def answer_part(self, text: str) -> str:
+    def extract_answer_text(self, text: str) -> str:
         numbers = re.findall(r"-?\d+(?:\.\d+)?", text.replace(",", ""))
         return numbers[-1] if numbers else text.rpartition(ANSWER_PROMPT)[2]
 
-    def banned(self, tokenizer: Tokenizer) -> tuple[int, ...]:
+    def get_suppressed_token_ids(self, tokenizer: Tokenizer) -> tuple[int, ...]:
         return (tokenizer.end,)
 
 

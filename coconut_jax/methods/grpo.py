@@ -158,7 +158,7 @@ def restore_policy(source: PolicySource) -> tuple[Layout, Thinker]:
     method = find_method(source.settings.method)
     stage = method.build_stages(source.settings, max_step_count)[source.stage]
     layout = stage.layout(stage.level, source.longest_proof)
-    if layout.writes_before_thinking(source.longest_proof):
+    if layout.generates_prefix(source.longest_proof):
         raise CoconutError("The run in --init_from generates steps before it thinks. Finish it.")
     return layout, stage.thinker
 
@@ -222,7 +222,7 @@ def replay_rollouts(
     else:
         rollout = thinker.with_fixed_count().think(model, params, prompt, experience.seeds)
         thought_log_probs = jnp.zeros((len(batch.text), 0))
-    backbone = model.with_params(thinker.backbone(params))
+    backbone = model.with_params(thinker.get_backbone_params(params))
     hidden, _ = read_text(backbone, rollout, batch.text[:, :-1])
     losses = optax.softmax_cross_entropy_with_integer_labels(backbone.logits(hidden), batch.text)
     return LogProbs(jnp.where(experience.is_sampled, -losses, 0), thought_log_probs)

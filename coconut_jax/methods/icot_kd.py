@@ -216,7 +216,7 @@ def compute_emulator_loss(lesson: Lesson) -> Terms:
 class DistillationThinker(Thinker):
     phase: str
 
-    passes: ClassVar[int] = 2
+    backbone_count: ClassVar[int] = 2
 
     @property
     def _generator_name(self) -> str:
@@ -237,7 +237,7 @@ class DistillationThinker(Thinker):
             "predictor": predictor_variables["params"],
         }
 
-    def backbone(self, params: Params) -> Params:
+    def get_backbone_params(self, params: Params) -> Params:
         return params[self._generator_name]
 
     def with_backbone(self, params: Params, backbone: Params) -> Params:
@@ -246,7 +246,7 @@ class DistillationThinker(Thinker):
     def trained(self, params: Params) -> Params:
         return {name: params[name] for name in PHASES[self.phase]}
 
-    def needed_to_answer(self, params: Params) -> Params:
+    def select_inference_params(self, params: Params) -> Params:
         names = PHASES["teacher" if self.phase == "teacher" else "coupling"]
         return {name: params[name] for name in names}
 

@@ -79,7 +79,7 @@ class SeparatedLayout(Layout):
         return Row([*example.question, tokenizer.eos], 0, [], target, tokenizer.latent)
 
     @property
-    def ends(self) -> int:
+    def eos_count(self) -> int:
         return 2
 
 

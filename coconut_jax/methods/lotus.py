@@ -146,7 +146,7 @@ class LoopedThinker(Thinker):
         patch: Patch | None = None,
     ) -> Rollout:
         """A row has one pass for each of its blocks. `patch` applies after those passes."""
-        model = model.with_params(self.backbone(params))
+        model = model.with_params(self.get_backbone_params(params))
         question, pauses = prefill_question(model, prompt, seeds), embed_pauses(model, prompt)
         first_input, thought_count = model.embed(prompt.last_token[:, None]), pauses.shape[1]
         positions = prompt.length[:, None] + jnp.arange(1 + thought_count)

@@ -56,10 +56,10 @@ class PauseThinker(Thinker):
         seeds: ExampleSeeds = None,
         patch: Patch | None = None,
     ) -> Rollout:
-        model = model.with_params(self.backbone(params))
+        model = model.with_params(self.get_backbone_params(params))
         return think_in_parallel(model, prompt, embed_pauses(model, prompt), seeds, patch)
 
-    def exported(self, params: Params, latent: int) -> dict[str, Any]:
+    def get_export_config(self, params: Params, latent: int) -> dict[str, Any]:
         return {"pause": latent}
 
 

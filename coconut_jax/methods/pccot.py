@@ -77,7 +77,7 @@ class ParallelThinker(Thinker):
         seeds: ExampleSeeds = None,
         patch: Patch | None = None,
     ) -> Rollout:
-        model = model.with_params(self.backbone(params))
+        model = model.with_params(self.get_backbone_params(params))
         pauses = embed_pauses(model, prompt)
         return think_in_parallel(model, prompt, pauses, seeds, patch, self.iterations)
 
@@ -97,8 +97,8 @@ class AuthorsLayout(codi.AuthorsLayout):
         row = super().arrange(tokenizer, example)
         return row._replace(suffix=row.suffix + tokenizer.encode([self.answer_prompt])[0])
 
-    def answer_part(self, text: str) -> str:
+    def extract_answer_text(self, text: str) -> str:
         return text
 
-    def banned(self, tokenizer: Tokenizer) -> tuple[int, ...]:
+    def get_suppressed_token_ids(self, tokenizer: Tokenizer) -> tuple[int, ...]:
         return ()

@@ -153,7 +153,7 @@ class DecoderThinker(Thinker):
         return backbone | {"decoder": backbone}
 
     def trained(self, params: Params) -> Params:
-        return params if self.trains_decoder else self.backbone(params)
+        return params if self.trains_decoder else self.get_backbone_params(params)
 
-    def needed_to_answer(self, params: Params) -> Params:
-        return self.backbone(params)
+    def select_inference_params(self, params: Params) -> Params:
+        return self.get_backbone_params(params)

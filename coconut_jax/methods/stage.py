@@ -47,7 +47,7 @@ class Stage:
         thinker: The parameters, the thoughts and the loss. All stages share their parameters.
         epochs: The maximum number of epochs. The last stage gets all of the run's remaining ones.
         level: The curriculum level that `layout` receives, unless stage mixing draws another.
-        graded: Whether this is a curriculum stage, to which stage mixing and `advance_at` apply.
+        is_curriculum_stage: Whether stage mixing and `advance_at` apply.
         resets: When the optimizer is reset: at each "epoch", as the "stage" begins, or "never".
         cot: Whether a cot run that is passed as `init_from` replaces this stage.
     """
@@ -56,7 +56,7 @@ class Stage:
     thinker: Thinker = COCONUT
     epochs: int = 0
     level: int = 0
-    graded: bool = False
+    is_curriculum_stage: bool = False
     resets: str = "never"
     cot: bool = False
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from coconut_jax.model.architecture import ACTIVATIONS, Architecture
@@ -14,7 +15,8 @@ from coconut_jax.model.ops.fusion import apply_activation
 from coconut_jax.model.ops.layer_ops import LayerOps, TokenFeatures, TokenHeads
 from coconut_jax.model.ops.packing import gather_tokens
 
-VALUE_NOISE = "value_noise"  # The entry that `value_noise.py` adds to the parameters of a layer.
+# An optional entry in a layer's parameters, which changes one linear layer for each row separately.
+ROW_ADAPTER = "row_adapter_{}"
 
 Rotation = Float[Array, "group token 1 head_size"]  # Cosines of the rotary angles, then sines.
 
@@ -76,9 +78,9 @@ class Block(nn.Module):
         x: TokenFeatures,
         use_bias: bool = True,
     ) -> TokenFeatures:
-        """Applies the linear layer `name`, and its LoRA adapter if the model has adapters."""
+        """Applies the linear layer `name`, and any adapters that it has."""
         architecture, ops = self.architecture, context.ops
-        y = Linear(feature_count, use_bias, name=name)(x, ops)
+        y = self._add_row_adapter(ops, name, x, Linear(feature_count, use_bias, name=name)(x, ops))
         if not architecture.lora_rank:
             return y
         if context.seeds:
@@ -89,15 +91,15 @@ class Block(nn.Module):
         return y + Linear(feature_count, use_bias=False, name=f"lora_b_{name}")(low_rank, ops)
 
     @nn.nowrap
-    def add_value_noise(
-        self, context: LayerContext, x: TokenFeatures, values: TokenHeads
-    ) -> TokenHeads:
-        """Returns the `values` of the input `x`, perturbed if the layer has `VALUE_NOISE`."""
-        if (noise := self.variables.get("params", {}).get(VALUE_NOISE)) is None:
-            return values
-        ops = context.ops
-        components = ops.dot(x, noise["left"], None, "left") * ops.broadcast_rows(noise["scales"])
-        return values + self.split_heads(ops.dot(components, noise["right"], None, "right"))
+    def _add_row_adapter(
+        self, ops: LayerOps, name: str, x: TokenFeatures, y: TokenFeatures
+    ) -> TokenFeatures:
+        """Adds (x left) diag(scales[row]) right to the last features of the output `y`."""
+        if (adapter := self.variables.get("params", {}).get(ROW_ADAPTER.format(name))) is None:
+            return y
+        low_rank = ops.dot(x, adapter["left"], None, "left") * ops.broadcast_rows(adapter["scales"])
+        change = ops.dot(low_rank, adapter["right"], None, "right")
+        return y + jnp.pad(change, ((0, 0), (0, 0), (y.shape[-1] - change.shape[-1], 0)))
 
     @nn.nowrap
     def split_heads(self, x: TokenFeatures) -> TokenHeads:

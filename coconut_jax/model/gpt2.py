@@ -17,10 +17,8 @@ class Gpt2Block(Block):
         architecture, width = self.architecture, self.architecture.width
         norm = functools.partial(Norm, architecture.norm_epsilon, centered=True)
 
-        y = norm(name="ln_1")(x)
-        qkv = self.project(context, "attn_c_attn", 3 * width, y)
+        qkv = self.project(context, "attn_c_attn", 3 * width, norm(name="ln_1")(x))
         query, key, value = map(self.split_heads, split_features(qkv, 3))
-        value = self.add_value_noise(context, y, value)
         if architecture.scale_by_layer:
             query /= (context.depth + 1).astype(query.dtype)
         attention, key_value = self.attend(context, query, key, value)

@@ -33,8 +33,7 @@ class LlamaBlock(Block):
             use_bias = architecture.attention_bias or architecture.family == "qwen2"
             feature_count = head_count * architecture.head_size
             features = self.project(context, f"{name}_proj", feature_count, inputs, use_bias)
-            heads = self.split_heads(features)
-            return self.add_value_noise(context, inputs, heads) if name == "self_attn_v" else heads
+            return self.split_heads(features)
 
         key_head_count = architecture.key_heads or architecture.heads
         query = project_heads("self_attn_q", architecture.heads)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from coconut_jax.model.architecture import Architecture
-from coconut_jax.model.block import VALUE_NOISE
+from coconut_jax.model.block import ROW_ADAPTER
 from coconut_jax.model.dropout import draw_normal
 from coconut_jax.model.lora import merge_adapters
 from coconut_jax.model.transformer import Params
@@ -52,5 +52,6 @@ def perturb_values(backbone: Params, factors: Params, seeds: Array, scale: float
     perturbed = dict(backbone)
     for index in range(len(factors)):
         noise = jax.lax.stop_gradient(factors[f"layer_{index}"]) | {"scales": scales[:, index]}
-        perturbed[f"h_{index}"] = backbone[f"h_{index}"] | {VALUE_NOISE: noise}
+        (name,) = backbone[f"h_{index}"].keys() & VALUE_MODULES
+        perturbed[f"h_{index}"] = backbone[f"h_{index}"] | {ROW_ADAPTER.format(name): noise}
     return perturbed

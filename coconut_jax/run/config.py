@@ -92,7 +92,7 @@ class Config:
             self.decode_limit,
             self.curriculum.stages[stage].thinker,
             choose_scorer(self.dataset),
-            generates_prefix=layout.writes_before_thinking(self.longest_proof),
+            generates_prefix=layout.generates_prefix(self.longest_proof),
             batching=batching,
         )
 

@@ -43,7 +43,9 @@ def transfer_weights(
         }
 
     trained = sharding.shard_params(convert_backbones(earlier.params))
-    generator = lora.merge_params(thinker.backbone(params), earlier.thinker.backbone(trained))
+    generator = lora.merge_params(
+        thinker.get_backbone_params(params), earlier.thinker.get_backbone_params(trained)
+    )
     new = traverse_util.flatten_dict(thinker.with_backbone(params, generator))
     old = traverse_util.flatten_dict(trained)
     new |= {path: x for path, x in old.items() if path in new and x.shape == new[path].shape}

@@ -22,7 +22,9 @@ def introduce_markers(
     settings, thinker = curriculum.settings, curriculum.stages[stage].thinker
     if not (settings.model and curriculum.has_markers(stage)):
         return params
-    backbone = reset_marker_rows(thinker.backbone(params), tokenizer, settings.mean_markers)
+    backbone = reset_marker_rows(
+        thinker.get_backbone_params(params), tokenizer, settings.mean_markers
+    )
     return sharding.shard_params(thinker.with_backbone(params, backbone))
 
 

@@ -81,7 +81,7 @@ class Model:
         self.directory, self.config = run.directory, run.config
         self.checkpoint, self.complete = run.checkpoint, run.complete
         self.thinker = run.thinker
-        self.params = run.thinker.needed_to_answer(run.params)
+        self.params = run.thinker.select_inference_params(run.params)
         self.tokenizer = run.directory.read_tokenizer()
         self._mesh = devices.format_mesh_flag()
 

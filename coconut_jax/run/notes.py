@@ -98,7 +98,7 @@ def _find_first_failed_stage(config: Config, metrics: Metrics, baseline: float) 
 
 def _suggest_remedies(config: Config, stage: int) -> str:
     settings, curriculum = config.settings, config.curriculum
-    if stage == curriculum.last_stage or not curriculum.stages[stage].graded:
+    if stage == curriculum.last_stage or not curriculum.stages[stage].is_curriculum_stage:
         remedies = [f"--epochs={2 * settings.epochs}, which extends the run"]
     else:
         remedies = [f"--epochs_per_stage={2 * settings.epochs_per_stage} in a new --workdir"]

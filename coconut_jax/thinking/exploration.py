@@ -59,14 +59,14 @@ class ExploringThinker(Thinker):
         return self.policy.feeds_back
 
     @property
-    def passes(self) -> int:  # type: ignore[override]
-        return self.policy.passes
+    def backbone_count(self) -> int:  # type: ignore[override]
+        return self.policy.backbone_count
 
     def with_fixed_count(self) -> "ExploringThinker":
         return dataclasses.replace(self, policy=self.policy.with_fixed_count())
 
     def initial_params(self, architecture: Architecture, backbone: Params, key: Array) -> Params:
-        params = self.policy.needed_to_answer(
+        params = self.policy.select_inference_params(
             self.policy.initial_params(architecture, backbone, key)
         )
         # The first iteration computes these entries, after the policy's weights have been loaded.
@@ -83,17 +83,17 @@ class ExploringThinker(Thinker):
         if includes_reference:  # It needs buffers of its own, since the update donates them.
             derived[REFERENCE] = jax.tree.map(jnp.copy, select_policy_params(params))
         if self.exploration == "svp":
-            backbone = self.backbone(params)
+            backbone = self.get_backbone_params(params)
             derived[VALUE_FACTORS] = value_noise.factor_value_matrices(architecture, backbone)
         return derived
 
-    def backbone(self, params: Params) -> Params:
-        return self.policy.backbone(params)
+    def get_backbone_params(self, params: Params) -> Params:
+        return self.policy.get_backbone_params(params)
 
     def with_backbone(self, params: Params, backbone: Params) -> Params:
         return self.policy.with_backbone(params, backbone)
 
-    def needed_to_answer(self, params: Params) -> Params:
+    def select_inference_params(self, params: Params) -> Params:
         return {name: params[name] for name in params if name != REFERENCE}
 
     def trained(self, params: Params) -> Params:
@@ -101,7 +101,7 @@ class ExploringThinker(Thinker):
             return self.policy.trained(select_policy_params(params))
         layers = {
             name: {module: {"kernel": layer[module]["kernel"]}}
-            for name, layer in self.backbone(params).items()
+            for name, layer in self.get_backbone_params(params).items()
             for module in layer.keys() & value_noise.VALUE_MODULES
         }
         return self.with_backbone({}, layers)
@@ -140,7 +140,9 @@ class ExploringThinker(Thinker):
     ) -> Rollout:
         """Runs the stored `thoughts` of a `DensityThinker` as constants, in one parallel pass."""
         model, params = self._perturb_model(model, params, seeds)
-        return think_in_parallel(model.with_params(self.backbone(params)), prompt, thoughts, seeds)
+        return think_in_parallel(
+            model.with_params(self.get_backbone_params(params)), prompt, thoughts, seeds
+        )
 
     def _perturb_model(
         self, model: Transformer, params: Params, seeds: ExampleSeeds
@@ -149,7 +151,7 @@ class ExploringThinker(Thinker):
         policy_params = select_policy_params(params)
         if seeds is not None and self.exploration == "svp":
             backbone = value_noise.perturb_values(
-                self.backbone(params),
+                self.get_backbone_params(params),
                 params[VALUE_FACTORS],
                 fold_in(seeds, EXPLORATION_STREAM),
                 self.scale,

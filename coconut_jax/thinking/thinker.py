@@ -85,7 +85,7 @@ class Lesson:
     @functools.cached_property
     def backbone(self) -> Transformer:
         """The model that generates the text, bound to its weights."""
-        return self.model.with_params(self.thinker.backbone(self.params))
+        return self.model.with_params(self.thinker.get_backbone_params(self.params))
 
     @functools.cached_property
     def rollout(self) -> Rollout:
@@ -181,7 +181,7 @@ class Thinker:
         loss: A function from a `Lesson` to named `Term`s and `Metric`s.
         ignores_halting: Whether all of the layout's thoughts are used, despite `should_halt`.
         answer_warmup: The setting of that name, which `coconut_stages` sets under `all_stages`.
-        passes: The number of backbones that one update differentiates, for estimating its memory.
+        backbone_count: The backbones that one update differentiates, for estimating its memory.
         feeds_back: False if the thoughts are the same for every question.
         keeps_last_thought: False if `should_halt` rejects the thought that is made from its input.
         is_stochastic: Whether sampling uses the thinker's own randomness, through `Slot.keys`,
@@ -200,7 +200,7 @@ class Thinker:
     ignores_halting: bool = False
     answer_warmup: int = 0
 
-    passes: ClassVar[int] = 1
+    backbone_count: ClassVar[int] = 1
     feeds_back: ClassVar[bool] = True
     keeps_last_thought: ClassVar[bool] = True
     is_stochastic: ClassVar[bool] = False
@@ -231,7 +231,7 @@ class Thinker:
         """Returns the entries of `params` that are trained. The others get no optimizer state."""
         return params
 
-    def needed_to_answer(self, params: Params) -> Params:
+    def select_inference_params(self, params: Params) -> Params:
         """Returns the entries of `params` that inference needs, for `load` and `export`."""
         return params
 
@@ -242,7 +242,7 @@ class Thinker:
             raise CoconutError(f"The backbone has a parameter {clashes[0]!r}. Rename the method's.")
         return backbone | jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), method_params)
 
-    def backbone(self, params: Params) -> Params:
+    def get_backbone_params(self, params: Params) -> Params:
         """Returns the weights of the model that generates the text."""
         return {name: value for name, value in params.items() if is_backbone_name(name)}
 
@@ -262,7 +262,7 @@ class Thinker:
         method_params = {
             name: value for name, value in params.items() if not is_backbone_name(name)
         }
-        model = model.with_params(self.backbone(params))
+        model = model.with_params(self.get_backbone_params(params))
         halting = HaltingRule(self.should_halt, self.keeps_last_thought) if self.can_halt else None
         return think(
             model,
@@ -287,7 +287,7 @@ class Thinker:
         """Returns a thinker that uses every thought of the layout, and never halts early."""
         return dataclasses.replace(self, ignores_halting=True) if self.can_halt else self
 
-    def exported(self, params: Params, latent: int) -> dict[str, Any]:
+    def get_export_config(self, params: Params, latent: int) -> dict[str, Any]:
         """Returns the entries `pause` and `stop` of an export's config.json, if it has them."""
         return {}
 

@@ -137,7 +137,7 @@ class Corpus:
     ) -> PerExample:
         """Returns the number of tokens that the model must generate for each example."""
         return self._compute_lengths(
-            get_layout, levels, lambda layout, row: {"": layout.written(row)}
+            get_layout, levels, lambda layout, row: {"": layout.get_generated_tokens(row)}
         )[""]
 
     def _compute_lengths(
@@ -164,7 +164,7 @@ class Corpus:
         for example_indices in np.split(sorted_indices, boundaries):
             level, step_count = divmod(int(group_ids[example_indices[0]]), stride)
             layout = get_layout(level, step_count)
-            row = layout.row(self.tokenizer, Encoded.create_dummy(step_count))
+            row = layout.build_row(self.tokenizer, Encoded.create_dummy(step_count))
             first_segments = self.example_starts.take(example_indices)
             for name, tokens in get_sequences(layout, row).items():
                 total = np.full(len(example_indices), sum(t >= 0 for t in tokens), np.int32)

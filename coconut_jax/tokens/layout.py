@@ -91,7 +91,7 @@ class Layout:
 
     answer_mark: ClassVar[str] = ANSWER_MARK  # The text that the model generates before its answer.
 
-    def row(self, tokenizer: Tokenizer, example: Encoded) -> Row:
+    def build_row(self, tokenizer: Tokenizer, example: Encoded) -> Row:
         """Returns the row that `arrange` builds for `example`, plus the sequences of `views`."""
         row = self.arrange(tokenizer, example)
         if self.views:
@@ -122,7 +122,7 @@ class Layout:
         prompt = [*example.question, tokenizer.start]
         return Row(prompt, self.thoughts, [tokenizer.end], target, tokenizer.latent)
 
-    def written(self, row: Row) -> Sequence[int]:
+    def get_generated_tokens(self, row: Row) -> Sequence[int]:
         """Returns all tokens of `row` that the model must generate."""
         return row.target
 
@@ -135,20 +135,20 @@ class Layout:
         ]
         return [row.token_ids, *row.views.values(), *branch_sequences]
 
-    def answer_part(self, text: str) -> str:
+    def extract_answer_text(self, text: str) -> str:
         """Returns the part of the generated `text` that is scored."""
         return text
 
-    def banned(self, tokenizer: Tokenizer) -> tuple[int, ...]:
+    def get_suppressed_token_ids(self, tokenizer: Tokenizer) -> tuple[int, ...]:
         """Returns the ids of the tokens that decoding never generates."""
         return ()
 
     @property
-    def ends(self) -> int:
+    def eos_count(self) -> int:
         """The number of <eos> tokens after which generation stops."""
         return 1
 
-    def writes_before_thinking(self, steps: int) -> bool:
+    def generates_prefix(self, steps: int) -> bool:
         """Returns whether the model generates text and then <bot>, if a proof has `steps` steps."""
         return False
 

@@ -60,8 +60,8 @@ def inspect(
         rows, scored = [], []
         for example, encoded in zip(batch, encode_examples(tokenizer, batch), strict=True):
             layout = curriculum.get_layout(stage, len(encoded.steps))
-            rows.append(row := layout.row(tokenizer, encoded))
-            scored.append(len(layout.written(row)))
+            rows.append(row := layout.build_row(tokenizer, encoded))
+            scored.append(len(layout.get_generated_tokens(row)))
             require_fits_context(
                 example.origin, max(map(len, layout.sequences(row))), architecture.context
             )

@@ -75,7 +75,7 @@ class Curriculum:
     def has_markers(self, stage: int) -> bool:
         """Returns whether the rows of `stage` contain <bot>, <eot> or thoughts."""
         tokenizer, layout = Tokenizer.from_words([]), self.get_evaluation_layout(stage)
-        row = layout.row(tokenizer, Encoded.create_dummy(self.max_step_count.steps))
+        row = layout.build_row(tokenizer, Encoded.create_dummy(self.max_step_count.steps))
         return not set(tokenizer.marker_ids).isdisjoint(row.token_ids)
 
     def list_thought_counts(self, stage: int) -> set[int]:
@@ -169,10 +169,14 @@ class Curriculum:
     def _get_mixing_fraction(self, stage: int) -> float:
         """Returns the fraction of examples in `stage` that are laid out for a random level."""
         is_exempt = stage == 0 < self.last_stage and not self.settings.mix_first_stage
-        return self.settings.stage_mixing if self.stages[stage].graded and not is_exempt else 0
+        return (
+            self.settings.stage_mixing
+            if self.stages[stage].is_curriculum_stage and not is_exempt
+            else 0
+        )
 
     def _may_advance_early(self, stage: Stage) -> bool:
-        return stage.graded and self.settings.advance_at is not None
+        return stage.is_curriculum_stage and self.settings.advance_at is not None
 
 
 def needs_steps(settings: Settings) -> bool:
@@ -182,7 +186,7 @@ def needs_steps(settings: Settings) -> bool:
     step_tokens = set(concatenate_tokens(example.steps))
     for stage in Curriculum(settings, Proofs(step_count, tokens=1)).stages:
         layout, stepless_layout = (stage.layout(stage.level, count) for count in (step_count, 0))
-        tokens = concatenate_tokens(layout.sequences(layout.row(tokenizer, example)))
+        tokens = concatenate_tokens(layout.sequences(layout.build_row(tokenizer, example)))
         if step_tokens & set(tokens) or (layout.views and not stepless_layout.views):
             return True
     return False

@@ -62,7 +62,7 @@ class EpochLoader:
                 example = corpus[i]
                 layout = current.layout(int(sample.levels[i]), len(example.steps))
                 layout = current.vary(layout, elapsed, int(sample.random_values[i]))
-                rows.append(layout.row(self.corpus.tokenizer, example))
+                rows.append(layout.build_row(self.corpus.tokenizer, example))
             yield rows
 
     def get_example_order(self, epoch: int, stage: int) -> Int[np.ndarray, "update row"]:
@@ -96,7 +96,9 @@ class EpochLoader:
         lengths, generated_count = np.zeros(len(corpus), int), 0
         measured = set()
         for stage in self.curriculum.stages:
-            levels = {stage.level, 0} if stage.graded else {stage.level}  # Mixing can draw level 0.
+            levels = (
+                {stage.level, 0} if stage.is_curriculum_stage else {stage.level}
+            )  # Mixing can draw level 0.
             for level in levels:
                 if (stage.layout, level) in measured:
                     continue

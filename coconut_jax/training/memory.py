@@ -66,7 +66,7 @@ def guess_row_count(model: Transformer, thinker: Thinker, row_length: float, bud
     architecture, item_size = model.architecture, jnp.dtype(model.dtype).itemsize
     token_bytes = ACTIVATIONS_PER_WIDTH * item_size * architecture.depth * architecture.width
     activation_budget = budget - estimate_state_bytes(architecture, thinker)
-    return activation_budget / (thinker.passes * row_length * token_bytes)
+    return activation_budget / (thinker.backbone_count * row_length * token_bytes)
 
 
 def find_memory_plan(

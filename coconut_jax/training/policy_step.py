@@ -135,7 +135,7 @@ class PolicyStep(TrainStep):
             loader.batch_size * self._options.group_size, SAMPLING_ROW_FACTOR * partition.rows
         )
         specs, replicated = sharding.make_specs(self.state_shapes), sharding.REPLICATED
-        stop_criteria = StopCriteria((tokenizer.eos,), task.max_new_tokens, self._layout.ends)
+        stop_criteria = StopCriteria((tokenizer.eos,), task.max_new_tokens, self._layout.eos_count)
         self._sample = jax.jit(
             functools.partial(sample_rollouts, model, thinker, stop_criteria),
             in_shardings=(specs.params, sharding.MICRO_BATCHES, replicated),
@@ -330,7 +330,7 @@ class PolicyStep(TrainStep):
 
     def _reward_correct_answer(self, example: Example, text: str) -> float:
         scorer = self._task.scorer
-        answer = scorer.extract_marked_answer(self._layout.answer_part(text))
+        answer = scorer.extract_marked_answer(self._layout.extract_answer_text(text))
         return scorer.is_correct(answer, example)
 
     def _compute_rewards(

@@ -149,7 +149,9 @@ def test_sim_cot_loss_terms_and_gradients_match_pytorch(tmp_path):
     """The last stage has two groups of two thoughts. The examples have 0, 1 and 4 steps."""
     settings = resolve_settings("paper", method="sim_cot", thoughts_per_step=2, max_stage=2)
     stage = Curriculum(settings, Proofs(4)).stages[-1]
-    rows = [stage.layout(stage.level, len(e.steps)).row(TOKENIZER, e) for e in ENCODED_EXAMPLES]
+    rows = [
+        stage.layout(stage.level, len(e.steps)).build_row(TOKENIZER, e) for e in ENCODED_EXAMPLES
+    ]
     params = sample_params(stage.thinker)
     reference, decoder = (
         TorchReference(BACKBONE.params, tmp_path / "a"),

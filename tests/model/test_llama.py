@@ -138,7 +138,7 @@ def test_smollm2_matches_pytorch():
         Example("Is 3 odd?", (), "yes"),
     ]
     rows = [
-        Layout(1, 2, True).row(loaded.tokenizer, example)
+        Layout(1, 2, True).build_row(loaded.tokenizer, example)
         for example in encode_examples(loaded.tokenizer, examples)
     ]
     assert_matches_pytorch(torch, locate_model(name), loaded, rows)

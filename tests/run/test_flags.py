@@ -77,7 +77,9 @@ def test_a_method_declares_every_setting_that_changes_its_stages(backbone, metho
         settings = resolve_settings("paper", method=method, **flags | changes)
         stages = Curriculum(settings, Proofs(5, 900)).stages
         rows = [
-            stage.layout(stage.level, count).row(backbone.tokenizer, Encoded.create_dummy(count))
+            stage.layout(stage.level, count).build_row(
+                backbone.tokenizer, Encoded.create_dummy(count)
+            )
             for stage in stages
             for count in (0, 5)
         ]

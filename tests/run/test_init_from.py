@@ -38,7 +38,7 @@ def compute_initial_params(source_run, **overrides):
 def test_init_from_loads_method_parameters_and_logs_the_unmatched_ones(codi_run, capsys):
     source_run = SavedRun.open(codi_run["workdir"])
     expected = lora.merge_adapters(
-        source_run.config.architecture, source_run.thinker.backbone(source_run.params)
+        source_run.config.architecture, source_run.thinker.get_backbone_params(source_run.params)
     )
     expected["projection"] = source_run.params["projection"]
     jax.tree.map(

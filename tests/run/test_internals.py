@@ -34,7 +34,7 @@ def test_log_probabilities_and_the_trace_match_the_reference_model(model):
     params = jax.device_get(model.params)
     reference = ReferenceModel(Backbone(model.config.architecture, params, model.tokenizer))
     encoded = encode_examples(model.tokenizer, EXAMPLES["test"])
-    rows = [Layout(2, 2, True).row(model.tokenizer, example) for example in encoded]
+    rows = [Layout(2, 2, True).build_row(model.tokenizer, example) for example in encoded]
     expected = [-reference.losses(row).sum() for row in rows]
     np.testing.assert_allclose(model.compute_log_probs(QUESTIONS, REPLIES), expected, atol=1e-4)
     trace = model.trace_activations(QUESTIONS)

@@ -33,7 +33,8 @@ def test_thoughts_match_the_reference_model_with_and_without_a_patch(model):
     )
     layout = Layout(0, 3, True)
     rows = [
-        layout.row(model.tokenizer, e) for e in encode_examples(model.tokenizer, EXAMPLES["test"])
+        layout.build_row(model.tokenizer, e)
+        for e in encode_examples(model.tokenizer, EXAMPLES["test"])
     ]
     vectors = np.random.default_rng(0).normal(size=(len(rows), 16))
 

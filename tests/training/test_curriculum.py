@@ -126,7 +126,7 @@ def test_every_recipe_reaches_a_last_stage_without_text_steps_except_for_cot_and
         )
         curriculum.require_enough_epochs()
         example = Encoded([-2], [[-1]] * max(steps), [2])
-        row = curriculum.get_evaluation_layout(curriculum.last_stage).row(
+        row = curriculum.get_evaluation_layout(curriculum.last_stage).build_row(
             backbone.tokenizer, example
         )
         # LOTUS keeps the steps after `max_stage` as text, as its authors do.

@@ -57,7 +57,7 @@ def make_loader(backbone):
 def test_corpus_round_trips_its_examples_and_computes_their_sizes(backbone, examples, layouts):
     corpus, levels = Corpus.from_encoded(backbone.tokenizer, examples), np.arange(len(examples)) % 2
     assert [corpus[i] for i in range(len(corpus))] == examples
-    rows = [layouts[i % 2].row(backbone.tokenizer, e) for i, e in enumerate(examples)]
+    rows = [layouts[i % 2].build_row(backbone.tokenizer, e) for i, e in enumerate(examples)]
     sizes = corpus.compute_sizes(lambda level, steps: layouts[level], levels)
     np.testing.assert_equal(sizes, Sizes.from_rows(rows))
     assert corpus.compute_context_lengths(lambda level, steps: layouts[level], levels).tolist() == [

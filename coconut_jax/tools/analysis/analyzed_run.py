@@ -99,7 +99,7 @@ class AnalyzedRun:
         if backbone.architecture != config.architecture:
             return None
         params = create_untrained_params(backbone, thinker, config.settings.seed)
-        return dataclasses.replace(self.reasoner, params=thinker.needed_to_answer(params))
+        return dataclasses.replace(self.reasoner, params=thinker.select_inference_params(params))
 
     @functools.cached_property
     def question_graphs(self) -> list[QuestionGraph] | None:

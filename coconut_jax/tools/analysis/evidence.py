@@ -213,7 +213,7 @@ def _compute_log_probabilities(
     rollout = thinker.with_fixed_count().think(model, params, prompt)
     # Pause embeddings are the same for every question, so their hidden states are decoded instead.
     hidden = rollout.thoughts if thinker.feeds_back else rollout.hidden
-    logits = model.with_params(thinker.backbone(params)).logits(hidden)
+    logits = model.with_params(thinker.get_backbone_params(params)).logits(hidden)
     return jnp.take_along_axis(jax.nn.log_softmax(logits), tokens[:, None], axis=-1)
 
 

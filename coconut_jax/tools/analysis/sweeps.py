@@ -147,5 +147,5 @@ def sweep_proof_lengths(run: AnalyzedRun) -> list[ProofLengthResult]:
 
 def _fits_context(reasoner: Reasoner, examples: Sequence[Example]) -> bool:
     tokenizer, context = reasoner.tokenizer, reasoner.model.architecture.context
-    rows = (reasoner.layout.row(tokenizer, e) for e in encode_examples(tokenizer, examples))
+    rows = (reasoner.layout.build_row(tokenizer, e) for e in encode_examples(tokenizer, examples))
     return all(row.length <= context for row in rows)

@@ -38,7 +38,7 @@ def compute_continuation_probabilities(
     Each text follows the thoughts and `suffix`. The thoughts are computed once for all texts.
     """
     rollout = thinker.with_fixed_count().think(model, params, prompt)
-    backbone = model.with_params(thinker.backbone(params))
+    backbone = model.with_params(thinker.get_backbone_params(params))
 
     def score_candidate(candidate: tuple[Array, Array]) -> Array:
         text, mask = candidate

@@ -35,7 +35,7 @@ def make_reference_rows(case: dict[str, Any], tokenizer: Tokenizer) -> list[Row]
     curriculum = Curriculum(dataclasses.replace(PAPER, **overrides), Proofs(steps=4))
     examples = encode_examples(tokenizer, [Example(**record) for record in REFERENCE["examples"]])
     return [
-        curriculum.get_layout(case["stage"], len(example.steps)).row(tokenizer, example)
+        curriculum.get_layout(case["stage"], len(example.steps)).build_row(tokenizer, example)
         for example in examples
     ]
 

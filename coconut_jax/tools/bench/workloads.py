@@ -133,7 +133,7 @@ def make_decoding_workload(
     settings = dataclasses.replace(loader.curriculum.settings, method=method, options={})
     corpus, curriculum = loader.corpus, EpochLoader.create(loader.corpus, settings).curriculum
     layout = curriculum.get_evaluation_layout(curriculum.last_stage)
-    rows = [layout.row(corpus.tokenizer, corpus[i]) for i in range(len(corpus))]
+    rows = [layout.build_row(corpus.tokenizer, corpus[i]) for i in range(len(corpus))]
     return DecodingWorkload(
         rows[:question_count], round(np.mean([len(row.target) for row in rows]))
     )

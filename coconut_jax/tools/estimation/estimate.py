@@ -24,7 +24,7 @@ class Estimate(TypedDict):
     method: str
     preset: str
     device: str
-    cards: int
+    gpu_count: int
     mesh: dict[str, int]
     dtype: str
     remat: bool
@@ -94,7 +94,7 @@ def estimate(
         method=settings.method,
         preset=settings.preset,
         device=gpu.name,
-        cards=gpu_count,
+        gpu_count=gpu_count,
         mesh=axes,
         dtype=settings.dtype,
         remat=compiled.train_step.model.remat,

@@ -56,7 +56,7 @@ def export(workdir: storage.PathLike, output: str | Path) -> ExportResult:
     architecture, tokenizer = model.config.architecture, model.tokenizer
     with model.use_mesh():
         thinking = describe_thinking(model.config.settings.method, model.create_reasoner())
-        weights = lora.merge_adapters(architecture, model.thinker.backbone(model.params))
+        weights = lora.merge_adapters(architecture, model.thinker.get_backbone_params(model.params))
     architecture, weights = unroll_layers(architecture, weights)
     prefix = tokenizer.decode(tokenizer.encode([""], special_tokens=True)[0])
     tokenizer.backend.chat_template = prefix + CHAT_TEMPLATE
@@ -100,7 +100,7 @@ def describe_thinking(method: str, reasoner: Reasoner) -> dict[str, Any]:
     thinker, question, params = reasoner.thinker, [-1], reasoner.params
     if isinstance(thinker, ExploringThinker):
         thinker, params = thinker.policy, select_policy_params(params)
-    exported = thinker.exported(params, reasoner.tokenizer.latent)
+    exported = thinker.get_export_config(params, reasoner.tokenizer.latent)
     extra_names = [name for name in params if not is_backbone_name(name) and name not in exported]
     if extra_names:
         raise _create_export_error(method, f"its parameters {', '.join(map(repr, extra_names))}")
@@ -115,14 +115,14 @@ def describe_thinking(method: str, reasoner: Reasoner) -> dict[str, Any]:
         raise _create_export_error(method, "its layout of the question")
     if reasoner.generates_prefix:
         raise CoconutError("This run still generates steps before it thinks. Finish it first.")
-    suppressed = list(reasoner.layout.banned(reasoner.tokenizer))
+    suppressed = list(reasoner.layout.get_suppressed_token_ids(reasoner.tokenizer))
     return {
         "before": row.prompt[1:],
         "thoughts": row.thoughts,
         "pause": exported.get("pause"),
         "stop": exported.get("stop"),
         "after": row.suffix,
-        "ends": reasoner.layout.ends,
+        "ends": reasoner.layout.eos_count,
         "max_new_tokens": reasoner.max_new_tokens,
         **({"suppressed": suppressed} if suppressed else {}),
     }

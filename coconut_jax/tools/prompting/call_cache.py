@@ -21,7 +21,7 @@ class CallCache:
 
         Args:
             complete_calls: Runs the model on uncached calls. The calls of one batch differ only in
-                their `request` and `begun`.
+                their `request` and `reply_prefix`.
             model_key: Identifies the weights and everything else that determines a completion.
                 Completions with another key stay in the file, and are not used.
         """
@@ -41,7 +41,7 @@ class CallCache:
         """Returns the completion of each of `calls`, and runs the model only on uncached ones."""
         groups = collections.defaultdict(list)
         for call in dict.fromkeys(c for c in calls if _make_call_key(c) not in self._completions):
-            groups[call._replace(request="", begun="")].append(call)
+            groups[call._replace(request="", reply_prefix="")].append(call)
         with create_progress_bar(
             "prompting", sum(map(len, groups.values())), "call", delay=5
         ) as bar:

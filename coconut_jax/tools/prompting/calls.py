@@ -19,7 +19,7 @@ class Call(NamedTuple):
 
     request: str  # The user's message.
     examples: tuple[tuple[str, str], ...] = ()  # Few-shot (request, reply) pairs that precede it.
-    begun: str = ""  # The prefix of the reply, which the model continues.
+    reply_prefix: str = ""  # The prefix of the reply, which the model continues.
     limit: int = MAX_NEW_TOKENS  # The maximum number of new tokens.
     stops: tuple[str, ...] = ()  # Stop strings. A text is truncated before the first match.
     samples: int = 1

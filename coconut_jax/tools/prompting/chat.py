@@ -27,7 +27,7 @@ def tokenize_call(tokenizer: Tokenizer, call: Call, enable_thinking: bool = Fals
         lines = [
             f"Question: {t}\nReply:" if i % 2 == 0 else f" {t}\n\n" for i, t in enumerate(turns)
         ]
-        text = "".join(lines) + (f" {call.begun}" if call.begun else "")
+        text = "".join(lines) + (f" {call.reply_prefix}" if call.reply_prefix else "")
         return tokenizer.encode([text], special_tokens=True)[0]
     messages = [
         {"role": ("user", "assistant")[i % 2], "content": f"\0{i}\0"} for i in range(len(turns))
@@ -39,7 +39,7 @@ def tokenize_call(tokenizer: Tokenizer, call: Call, enable_thinking: bool = Fals
     special_pattern = "|".join(map(re.escape, sorted(special_ids, key=len, reverse=True)))
     pieces, texts = (
         re.split(f"({special_pattern})", f"{rendered_template}\0{len(turns)}\0"),
-        [*turns, call.begun],
+        [*turns, call.reply_prefix],
     )
     filled = [
         re.sub(r"\0(\d+)\0", lambda placeholder: texts[int(placeholder[1])], piece)

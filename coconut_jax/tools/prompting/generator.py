@@ -89,7 +89,7 @@ class TextGenerator:
         self._shared_prefix: tuple[list[int], Cache | None] = [], None
 
     def __call__(self, calls: Sequence[Call]) -> list[Completion]:
-        """Returns the completions of `calls`, which may differ only in `request` and `begun`."""
+        """Completes `calls`, which may differ only in `request` and `reply_prefix`."""
         tokenizer, call = self.tokenizer, calls[0]
         prompts = list(map(self._tokenize, calls))
         stops = chat.get_stop_strings(tokenizer, call)
@@ -102,7 +102,7 @@ class TextGenerator:
         if not fitting_indices:
             return completions
         stop_criteria = StopCriteria(
-            self._end_tokens, call.limit, banned=tuple(tokenizer.added_ids)
+            self._end_tokens, call.limit, suppressed_token_ids=tuple(tokenizer.added_ids)
         )
         options = GenerationOptions(
             stop_criteria,
@@ -112,7 +112,7 @@ class TextGenerator:
             call.soft_thinking,
             tokenizer.ids.get(END_MARK, tokenizer.eos),
         )
-        few_shot_tokens = self._tokenize(call._replace(request="", begun=""))
+        few_shot_tokens = self._tokenize(call._replace(request="", reply_prefix=""))
         generated, seconds = self.generate_tokens(
             [prompts[i] for i in fitting_indices], options, stops, few_shot_tokens
         )

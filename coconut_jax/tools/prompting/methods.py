@@ -46,26 +46,28 @@ class PromptingTask:
 
 
 def direct(task: PromptingTask, question: str) -> Dialogue:
-    return _complete_answer_phrase(task, Call(question, begun=ANSWER_PHRASE))
+    return _complete_answer_phrase(task, Call(question, reply_prefix=ANSWER_PHRASE))
 
 
 def _complete_answer_phrase(task: PromptingTask, call: Call) -> Dialogue:
-    """Returns the answer with which the model continues `call.begun` after its `ANSWER_PHRASE`."""
+    """Returns the answer that the model appends to the `ANSWER_PHRASE` in `call.reply_prefix`."""
     limit = NUMBER_TOKEN_LIMIT * (2 if parse_number(task.example.answer) is None else 1)
-    (text,) = yield Call(call.request, call.examples, call.begun, limit)
+    (text,) = yield Call(call.request, call.examples, call.reply_prefix, limit)
     return extract_answer(f"{ANSWER_PHRASE} {text.lstrip(': ')}", task.example) or ""
 
 
 def _ask_for_answer(task: PromptingTask, call: Call, reply: str) -> Dialogue:
     """Makes an answer call, which appends `ANSWER_PHRASE` to the model's `reply` to `call`."""
-    reasoning = call.begun + (
+    reasoning = call.reply_prefix + (
         truncate_at_next_question(reply, task.example.question).rstrip() or reply
     )
-    return _complete_answer_phrase(task, call._replace(begun=f"{reasoning}\n{ANSWER_PHRASE}"))
+    return _complete_answer_phrase(
+        task, call._replace(reply_prefix=f"{reasoning}\n{ANSWER_PHRASE}")
+    )
 
 
 def is_answer_call(call: Call) -> bool:
-    return call.begun.endswith(f"\n{ANSWER_PHRASE}")
+    return call.reply_prefix.endswith(f"\n{ANSWER_PHRASE}")
 
 
 def _read_answer(task: PromptingTask, call: Call, reply: str) -> Dialogue:
@@ -87,14 +89,14 @@ def _vote_on_replies(
 
 
 def zero_shot_cot(task: PromptingTask, question: str) -> Dialogue:
-    call = Call(question, begun=REASONING_CUE, limit=task.max_new_tokens)
+    call = Call(question, reply_prefix=REASONING_CUE, limit=task.max_new_tokens)
     return _vote_on_replies(task, call, _ask_for_answer)
 
 
 def soft_thinking(task: PromptingTask, question: str) -> Dialogue:
     """`zero_shot_cot` with soft reasoning. With several samples, their answers vote."""
     cue = "" if task.enable_thinking else REASONING_CUE  # A cue would keep <think> from opening.
-    call = Call(question, begun=cue, limit=task.max_new_tokens, samples=task.samples)
+    call = Call(question, reply_prefix=cue, limit=task.max_new_tokens, samples=task.samples)
     return _vote_on_replies(task, call._replace(soft_thinking=task.soft_thinking), _ask_for_answer)
 
 
@@ -122,7 +124,7 @@ def self_ask(task: PromptingTask, question: str) -> Dialogue:
     call = Call(
         question,
         _make_few_shot_pairs(format_reply),
-        begun="Smaller questions will help:",
+        reply_prefix="Smaller questions will help:",
         limit=task.max_new_tokens,
     )
     return _vote_on_replies(task, call)
@@ -137,7 +139,7 @@ def least_to_most(task: PromptingTask, question: str) -> Dialogue:
     (listing,) = yield Call(
         format_request(question),
         tuple(decompositions),
-        begun="-",
+        reply_prefix="-",
         limit=4 * NUMBER_TOKEN_LIMIT,
         stops=("\n\n",),
     )
@@ -182,7 +184,7 @@ def _make_program_call(task: PromptingTask, question: str) -> Call:
     return Call(
         format_request(question),
         few_shot_pairs,
-        begun="```python\n",
+        reply_prefix="```python\n",
         stops=("```",),
         limit=task.max_new_tokens,
     )
@@ -221,7 +223,7 @@ def _select_by_vote(question: str, candidate_type: str, candidates: Sequence[str
     request = "\n\n".join([question, *choices, f"Which choice is the best {candidate_type}?"])
     texts = yield Call(
         request,
-        begun="The best is Choice",
+        reply_prefix="The best is Choice",
         limit=4,
         samples=VOTE_COUNT,
         temperature=SAMPLING_TEMPERATURE,

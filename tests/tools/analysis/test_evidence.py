@@ -121,7 +121,7 @@ def test_concept_scores_equal_the_log_probabilities_of_the_output_head(mesh):
         examples=[SMALL_EXAMPLE], question_graphs=[parse_question_graph(SMALL_EXAMPLE)]
     )
     (scores,) = evidence.compute_concept_scores(reasoner, run)
-    row = layout.row(tokenizer, next(encode_examples(tokenizer, [SMALL_EXAMPLE])))
+    row = layout.build_row(tokenizer, next(encode_examples(tokenizer, [SMALL_EXAMPLE])))
     for thought, actual in zip(reference.inputs(row)[len(row.prompt) :], scores, strict=False):
         logits = reference.head @ thought
         expected = {

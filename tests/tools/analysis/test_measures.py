@@ -49,7 +49,7 @@ def test_node_values_equal_the_reference_product_of_token_probabilities(
             prefix_tokens, name = tokenizer.encode(
                 [prefix.format(question_graph.person).strip(), concept]
             )
-            inputs = reference.inputs(layout.row(tokenizer, encoded)) + list(
+            inputs = reference.inputs(layout.build_row(tokenizer, encoded)) + list(
                 reference.table[prefix_tokens]
             )
             expected = 1

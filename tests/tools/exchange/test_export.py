@@ -221,7 +221,7 @@ def test_tokens_that_the_layout_bans_are_never_generated(convolution_export, tmp
     (reply,) = convolution_export.run.ask(QUESTIONS[:1])
     ids = convolution_export.tokenizer(QUESTIONS[:1], return_tensors="pt")["input_ids"]
     first_token = int(convolution_export.model.generate(ids)[0, ids.shape[1]])
-    monkeypatch.setattr(Layout, "banned", lambda self, tokenizer: (first_token,))
+    monkeypatch.setattr(Layout, "get_suppressed_token_ids", lambda self, tokenizer: (first_token,))
     export = Export(convolution_export.run.directory.path, tmp_path / "export")
     assert export.assert_same_replies()[0].text != reply.text
 

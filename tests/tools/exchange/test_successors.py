@@ -196,7 +196,11 @@ def test_error_names_any_missing_or_unexpected_key(tmp_path, method):
 
 def test_the_answer_of_an_imported_codi_is_its_last_number():
     texts = "The answer is: 1,250", "3 The answer is: -0.5.", "The answer is: no"
-    assert [AuthorsLayout().answer_part(text).strip() for text in texts] == ["1250", "-0.5", "no"]
+    assert [AuthorsLayout().extract_answer_text(text).strip() for text in texts] == [
+        "1250",
+        "-0.5",
+        "no",
+    ]
 
 
 def test_only_an_imported_codi_collapses_spaces_in_the_question(backbone):

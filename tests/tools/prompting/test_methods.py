@@ -45,7 +45,7 @@ def test_direct_continues_the_answer_phrase():
 def test_zero_shot_cot_repeats_its_reasoning_and_then_asks_for_the_answer():
     answer, (first, second) = run_scripted_method("zero_shot_cot", " 3 + 4 = 7.", " 7, not 8")
     assert answer == "7"
-    assert second.begun.startswith(f"{first.begun} 3 + 4 = 7.\n")
+    assert second.reply_prefix.startswith(f"{first.reply_prefix} 3 + 4 = 7.\n")
 
 
 def test_few_shot_cot_takes_the_first_marked_answer():
@@ -69,7 +69,7 @@ def test_an_unmarked_reply_gets_an_answer_call_without_the_question_that_it_inve
     votes = [[" 1"] * 5] if method == "tree_of_thoughts" else []
     answer, calls = run_scripted_method(method, *earlier_replies, replies, *votes, " 7.")
     assert (answer, [call for call in calls if is_answer_call(call)]) == ("7", calls[-1:])
-    assert calls[-1].begun.endswith("It is 9, less 2.\nThe answer is")
+    assert calls[-1].reply_prefix.endswith("It is 9, less 2.\nThe answer is")
 
 
 def test_an_answer_may_be_a_sentence():
@@ -95,7 +95,7 @@ def test_self_ask_appends_the_answer_phrase_only_if_it_is_missing():
     assert run_scripted_method("self_ask", " yes\nAsk: Sum?\nFind: 7\nThe answer is 7")[0] == "7"
     answer, (_, second) = run_scripted_method("self_ask", " yes\nAsk: Sum?\nFind: 6", " 7")
     assert answer == "7"
-    assert second.begun.endswith("Find: 6\nThe answer is")
+    assert second.reply_prefix.endswith("Find: 6\nThe answer is")
 
 
 def test_least_to_most_answers_the_subquestions_in_order_and_the_question_last():

@@ -33,14 +33,14 @@ from coconut_jax.tools.prompting.generator import GenerationOptions, TextGenerat
 pytestmark = pytest.mark.usefixtures("mesh")
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BACKBONE = create_small_backbone(layers=1, context=512)
-CALL = Call("Is 3 odd?", (("Is 2 odd?", "No."),), begun="Well,")
+CALL = Call("Is 3 odd?", (("Is 2 odd?", "No."),), reply_prefix="Well,")
 
 
 def tokenize_with_transformers(backend, call):
     turns = [*(text for pair in call.examples for text in pair), call.request]
     messages = [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(turns)]
     text = backend.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    return backend.encode(text + call.begun, add_special_tokens=False)
+    return backend.encode(text + call.reply_prefix, add_special_tokens=False)
 
 
 def test_the_chat_template_is_applied_and_special_tokens_in_a_question_stay_text():
@@ -228,7 +228,7 @@ def test_max_new_tokens_limits_the_calls_and_reaching_it_adds_a_note(
         "7 question(s) have a reply that reached"
         in coconut_jax.prompt(RECORDS, **flags)["notes"][0]
     )
-    assert {call.limit for call in recorded_calls if not call.begun} == {3}
+    assert {call.limit for call in recorded_calls if not call.reply_prefix} == {3}
 
 
 def test_a_thinking_model_gets_a_higher_default_token_limit(
