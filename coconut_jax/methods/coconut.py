@@ -5,12 +5,14 @@ import functools
 from collections.abc import Callable
 
 from coconut_jax.methods.backwards import BackwardsLayout, PrefixLoss
+from coconut_jax.methods.branches import adjust_used_settings, merge_stages
 from coconut_jax.methods.catalog import PublishedResult, register
-from coconut_jax.methods.settings import CURRICULUM_SETTINGS, Settings
+from coconut_jax.methods.cot import create_cot_stage
+from coconut_jax.methods.settings import SCHEDULE_SETTINGS, Settings
 from coconut_jax.methods.stage import Proofs, Stage
 from coconut_jax.runtime.flags import require_in_range
 from coconut_jax.thinking.soft import MAX_SOFT_TOKENS, SoftThinker
-from coconut_jax.thinking.thinker import COCONUT, Thinker
+from coconut_jax.thinking.thinker import COCONUT, Thinker, replace_loss
 from coconut_jax.tokens.corpus import LayoutFunction
 from coconut_jax.tokens.layout import Encoded, Layout
 from coconut_jax.tokens.tokenizer import Tokenizer
@@ -32,16 +34,16 @@ class Options:
         require_in_range("soft_tokens", self.soft_tokens, 1, MAX_SOFT_TOKENS)
 
 
+def list_level_settings(settings: Settings) -> frozenset[str]:
+    """Returns the settings that `create_level_stages` and `start_with_cot` depend on."""
+    counts = () if settings.chain_thoughts else ("max_stage", "thoughts_per_step", "pad_thoughts")
+    others = ("cot_epochs", "backwards", "chain_thoughts", "reset_optimizer")
+    return SCHEDULE_SETTINGS.union(counts, others)
+
+
 def list_curriculum_settings(settings: Settings) -> frozenset[str]:
     """Returns the settings that `coconut_stages` depends on."""
-    unused = (
-        {"max_stage", "thoughts_per_step", "pad_thoughts"} if settings.chain_thoughts else set()
-    )
-    if settings.all_stages:
-        unused |= {"epochs_per_stage", "advance_at", "stage_mixing", "mix_first_stage"}
-    else:
-        unused |= {"answer_warmup"}
-    return CURRICULUM_SETTINGS - unused
+    return adjust_used_settings(settings, list_level_settings(settings))
 
 
 @register(
@@ -79,24 +81,31 @@ def coconut_stages(
 ) -> list[Stage]:
     """Returns Coconut's curriculum, for any thinker and layout.
 
-    There is a stage for each level up to `settings.max_stage`, and one more if the next level
-    changes any example's row. With `settings.all_stages`, they are the branches of a single stage.
-    With `settings.cot_epochs`, stage 0 is plain chain of thought.
-
     Args:
         settings: The run's settings.
         max_step_count: The number of steps in the longest training proof.
         thinker: Computes the thoughts and the loss in every stage.
         layout: A function with the arguments of `coconut_layout`.
     """
+    stages = create_level_stages(settings, max_step_count, thinker, layout)
+    return start_with_cot(settings, merge_stages(settings, stages), thinker)
+
+
+def create_level_stages(
+    settings: Settings,
+    max_step_count: int,
+    thinker: Thinker = COCONUT,
+    layout: Callable[[Settings, int, int], Layout] = coconut_layout,
+) -> list[Stage]:
+    """Returns a stage for each level up to `max_stage`, and for the next if it changes any row."""
     get_layout = functools.partial(layout, settings)
     if settings.backwards:
-        thinker = dataclasses.replace(thinker, loss=PrefixLoss(thinker.loss))
+        thinker = replace_loss(thinker, PrefixLoss(thinker.loss))
     last_level = 1 if settings.chain_thoughts else settings.max_stage
     step_counts = range(max_step_count + 1)
     if any(_next_level_differs(get_layout, last_level, count) for count in step_counts):
         last_level += 1
-    stages = [
+    return [
         Stage(
             get_layout,
             thinker,
@@ -107,30 +116,15 @@ def coconut_stages(
         )
         for level in range(last_level + 1)
     ]
-    if settings.all_stages:
-        stages = [_merge_stages(stages, settings.answer_warmup)]
+
+
+def start_with_cot(
+    settings: Settings, stages: list[Stage], thinker: Thinker = COCONUT
+) -> list[Stage]:
+    """With `cot_epochs`, a CoT stage replaces the first of `stages`, or precedes a single one."""
     if not settings.cot_epochs:
         return stages
-    cot_stage = Stage(lambda level, steps: Layout(), thinker, settings.cot_epochs, cot=True)
-    return [cot_stage, *(stages[1:] or stages)]
-
-
-def _merge_stages(stages: list[Stage], answer_warmup: int) -> Stage:
-    """Returns the last of `stages`, with each of them as a branch of its layout."""
-
-    @functools.cache
-    def create_layout(level: int, steps: int) -> Layout:
-        layouts = [stage.layout(stage.level, steps) for stage in stages]
-        # Stages with equally many thoughts have the same inputs, so only the last gets a branch.
-        by_thoughts = {x.thoughts: x for x in layouts if x.thoughts <= layouts[-1].thoughts}
-        return dataclasses.replace(layouts[-1], branches=tuple(by_thoughts.values()))
-
-    thinker = stages[-1].thinker
-    if answer_warmup:
-        thinker = dataclasses.replace(thinker, answer_warmup=answer_warmup)
-    return dataclasses.replace(
-        stages[-1], layout=create_layout, thinker=thinker, is_curriculum_stage=False
-    )
+    return [create_cot_stage(settings.cot_epochs, thinker), *(stages[1:] or stages)]
 
 
 def _next_level_differs(get_layout: LayoutFunction, level: int, step_count: int) -> bool:

@@ -3,7 +3,12 @@
 import dataclasses
 
 from coconut_jax.methods.catalog import PublishedResult, register
-from coconut_jax.methods.coconut import coconut_layout, coconut_stages, list_curriculum_settings
+from coconut_jax.methods.coconut import (
+    coconut_layout,
+    create_level_stages,
+    list_level_settings,
+    start_with_cot,
+)
 from coconut_jax.methods.settings import Settings
 from coconut_jax.methods.stage import Proofs, Stage
 from coconut_jax.tokens.layout import Layout
@@ -17,15 +22,13 @@ PUBLISHED_RESULTS = {
 
 
 def list_used_settings(settings: Settings) -> frozenset[str]:
-    staged = dataclasses.replace(settings, all_stages=False)
-    return list_curriculum_settings(staged) - {"thoughts_per_step", "pad_thoughts", "all_stages"}
+    return list_level_settings(settings) - {"thoughts_per_step", "pad_thoughts"}
 
 
 @register("coconut_no_thought", list_used_settings=list_used_settings, published=PUBLISHED_RESULTS)
 def build_stages(settings: Settings, max_step_count: Proofs) -> list[Stage]:
-    # Without thoughts, branches would have equal inputs and conflicting targets.
-    settings = dataclasses.replace(settings, all_stages=False)
-    return coconut_stages(settings, max_step_count, layout=create_layout)
+    stages = create_level_stages(settings, max_step_count, layout=create_layout)
+    return start_with_cot(settings, stages)
 
 
 def create_layout(settings: Settings, level: int, steps: int) -> Layout:

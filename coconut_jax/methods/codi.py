@@ -20,6 +20,7 @@ import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from coconut_jax.methods.catalog import PublishedResult, register
+from coconut_jax.methods.cot import create_cot_stage
 from coconut_jax.methods.settings import Settings
 from coconut_jax.methods.stage import Proofs, Stage
 from coconut_jax.model.architecture import Architecture
@@ -36,6 +37,7 @@ from coconut_jax.thinking.thinker import (
     Terms,
     Thinker,
     compute_cross_entropy,
+    replace_loss,
     text_loss,
 )
 from coconut_jax.tokens.batching import Prompt
@@ -126,8 +128,7 @@ def build_distillation_stages(
     if is_pretrained or not options.pretraining_share or settings.epochs == 1:
         return [stage]
     cot_epochs = max(int(options.pretraining_share * settings.epochs), 1)
-    cot_thinker = dataclasses.replace(thinker, loss=text_loss)
-    cot_stage = Stage(lambda level, steps: Layout(), cot_thinker, cot_epochs)
+    cot_stage = create_cot_stage(cot_epochs, replace_loss(thinker, text_loss))
     return [cot_stage, dataclasses.replace(stage, resets="stage")]
 
 

@@ -18,6 +18,7 @@ import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from coconut_jax.methods.catalog import register
+from coconut_jax.methods.cot import create_cot_stage
 from coconut_jax.methods.settings import MAX_THOUGHTS, Settings
 from coconut_jax.methods.stage import Elapsed, Proofs, Stage
 from coconut_jax.model.architecture import Architecture
@@ -35,6 +36,7 @@ from coconut_jax.thinking.thinker import (
     Term,
     Terms,
     compute_cross_entropy,
+    replace_loss,
     text_loss,
 )
 from coconut_jax.tokens.batching import Prompt, View
@@ -104,8 +106,7 @@ def build_stages(settings: Settings, max_step_count: Proofs, options: Options) -
     )
     if not settings.cot_epochs:
         return [stage]
-    cot_thinker = dataclasses.replace(thinker, loss=text_loss)
-    return [Stage(lambda *_: Layout(), cot_thinker, settings.cot_epochs, cot=True), stage]
+    return [create_cot_stage(settings.cot_epochs, replace_loss(thinker, text_loss)), stage]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -147,7 +147,7 @@ def build_stages(settings: Settings, max_step_count: Proofs, options: Options) -
 
     def create_layout(level: int, steps: int) -> Layout:
         dropped = steps if drops_all_steps else min(policy_layout.dropped, steps)
-        return dataclasses.replace(policy_layout, dropped=dropped, views=None, branches=())
+        return dataclasses.replace(policy_layout.without_views(), dropped=dropped)
 
     return [Stage(create_layout, thinker)]
 

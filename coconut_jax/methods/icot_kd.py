@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from coconut_jax.methods.catalog import PublishedResult, register
+from coconut_jax.methods.cot import create_cot_stage
 from coconut_jax.methods.icot_si import SeparatedLayout
 from coconut_jax.methods.settings import Settings
 from coconut_jax.methods.stage import Proofs, Stage
@@ -67,15 +68,15 @@ def build_stages(settings: Settings, max_step_count: Proofs) -> list[Stage]:
     teacher_layout = Layout() if settings.init_from else SeparatedLayout()
     student_layout = StudentLayout(separated=not settings.init_from)
 
-    def create_stage(phase: str, loss: Loss, layout: Layout, epochs: int) -> Stage:
+    def create_stage(phase: str, loss: Loss) -> Stage:
         thinker = DistillationThinker(phase=phase, loss=loss)
-        return Stage(lambda *_: layout, thinker, epochs, resets="stage", cot=phase == "teacher")
+        return Stage(lambda *_: student_layout, thinker, other_epochs, resets="stage")
 
     return [
-        create_stage("teacher", text_loss, teacher_layout, teacher_epochs),
-        create_stage("student", compute_student_loss, student_layout, other_epochs),
-        create_stage("emulator", compute_emulator_loss, student_layout, other_epochs),
-        create_stage("coupling", text_loss, student_layout, other_epochs),
+        create_cot_stage(teacher_epochs, DistillationThinker(phase="teacher"), teacher_layout),
+        create_stage("student", compute_student_loss),
+        create_stage("emulator", compute_emulator_loss),
+        create_stage("coupling", text_loss),
     ]
 
 

@@ -9,6 +9,7 @@ import math
 import numpy as np
 
 from coconut_jax.methods.catalog import PublishedResult, register
+from coconut_jax.methods.cot import create_cot_stage
 from coconut_jax.methods.settings import Settings
 from coconut_jax.methods.stage import Elapsed, Proofs, Stage
 from coconut_jax.runtime.flags import require_in_range
@@ -50,19 +51,15 @@ class Options:
 )
 def build_stages(settings: Settings, max_step_count: Proofs, options: Options) -> list[Stage]:
     """Removal lasts at most as long as Coconut's curriculum. The last stage removes the rest."""
-
-    def create_full_layout(level: int, steps: int) -> Layout:
-        return SeparatedLayout()
-
     max_epochs = max(settings.max_stage, 1) * settings.epochs_per_stage
     token_count = max(max_step_count.tokens, 1)
     rate = options.removal_rate or token_count / max_epochs
     epochs = min(math.ceil(token_count / rate), max_epochs)
     schedule = RemovalSchedule(rate, max_step_count.tokens, epochs)
-    cot_stage = Stage(create_full_layout, epochs=settings.cot_epochs, cot=True)
+    cot_stage = create_cot_stage(settings.cot_epochs, layout=SeparatedLayout())
     return [
         *([cot_stage] if settings.cot_epochs else []),
-        RemovalStage(create_full_layout, epochs=epochs, schedule=schedule),
+        RemovalStage(cot_stage.layout, epochs=epochs, schedule=schedule),
         FinalStage(lambda level, steps: SeparatedLayout(dropped=steps), schedule=schedule),
     ]
 

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from coconut_jax.methods.catalog import register
-from coconut_jax.methods.coconut import coconut_stages
+from coconut_jax.methods.coconut import create_level_stages, start_with_cot
 from coconut_jax.methods.pause import embed_pauses
-from coconut_jax.methods.settings import Settings
+from coconut_jax.methods.settings import SCHEDULE_SETTINGS, Settings
 from coconut_jax.methods.stage import Proofs, Stage
 from coconut_jax.model.dropout import fold_in_optional
 from coconut_jax.model.ops.packing import find_packed_indices
@@ -49,10 +49,7 @@ PAPER_RECIPE = {
 }
 # With stage mixing, every update would run all passes of the last stage.
 SCRATCH_RECIPE = {"stage_mixing": 0.0}
-USED_SETTINGS = (
-    *("epochs_per_stage", "cot_epochs", "advance_at", "max_stage"),
-    *("stage_mixing", "mix_first_stage", "reset_optimizer"),
-)
+USED_SETTINGS = SCHEDULE_SETTINGS | {"cot_epochs", "max_stage", "reset_optimizer"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,8 +80,9 @@ def build_stages(settings: Settings, max_step_count: Proofs, options: Options) -
         return Layout(min(block_count, steps), block_count * block_size, markers=True, views=views)
 
     thinker = LoopedThinker(loss=LabelLoss(options.label_weight), block_size=block_size)
-    settings = dataclasses.replace(settings, all_stages=False, backwards=False, chain_thoughts=None)
-    return coconut_stages(settings, max_step_count, thinker, create_layout)
+    settings = dataclasses.replace(settings, backwards=False, chain_thoughts=None)
+    stages = create_level_stages(settings, max_step_count, thinker, create_layout)
+    return start_with_cot(settings, stages, thinker)
 
 
 def _create_labels(

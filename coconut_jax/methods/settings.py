@@ -16,13 +16,15 @@ MAX_STAGE = 200
 MAX_THOUGHTS = 1000
 # Some presets enable these, and the value None disables them.
 NULLABLE_SETTINGS = ("advance_at", "closing_epochs", "clip_norm")
+# These settings decide when a curriculum stage ends, and which other levels it mixes in.
+SCHEDULE_SETTINGS = frozenset({"epochs_per_stage", "advance_at", "stage_mixing", "mix_first_stage"})
+# Each of these replaces the paper's curriculum by another.
+VARIANT_SETTINGS = ("backwards", "chain_thoughts", "all_stages")
 # These settings affect only a method's stages, so some methods do not use them.
-CURRICULUM_SETTINGS = frozenset(
-    {
-        *("epochs_per_stage", "cot_epochs", "advance_at", "closing_epochs", "max_stage"),
-        *("thoughts_per_step", "pad_thoughts", "backwards", "chain_thoughts", "stage_mixing"),
-        *("reset_optimizer", "all_stages", "answer_warmup", "mix_first_stage"),
-    }
+CURRICULUM_SETTINGS = SCHEDULE_SETTINGS.union(
+    VARIANT_SETTINGS,
+    ("cot_epochs", "closing_epochs", "max_stage", "thoughts_per_step", "pad_thoughts"),
+    ("reset_optimizer", "answer_warmup"),
 )
 
 

@@ -25,6 +25,7 @@ from coconut_jax.thinking.thinker import (
     Terms,
     Thinker,
     compute_cross_entropy,
+    stack_views,
     text_loss,
 )
 from coconut_jax.tokens.layout import Encoded, Layout, Views, concatenate_tokens
@@ -119,19 +120,17 @@ class StepLoss:
 
     def __call__(self, lesson: Lesson) -> Terms:
         batch, thoughts, size = lesson.batch, lesson.rollout.thoughts, self.group_size
-        views = [batch.view(f"step {group}") for group in range(thoughts.shape[1] // size)]
-        if not views:
+        names = [f"step {group}" for group in range(thoughts.shape[1] // size)]
+        if not names:
             return text_loss(lesson)
         # Each group of each example becomes a row.
-        max_length = max(view.tokens.shape[1] for view in views)
-        padded = [jnp.pad(v.tokens, ((0, 0), (0, max_length - v.tokens.shape[1]))) for v in views]
-        targets = jnp.stack(padded, axis=1).reshape(-1, max_length)
-        lengths = jnp.stack([view.length for view in views], axis=1).reshape(-1, 1)
+        targets, lengths, target_count = stack_views(batch, names)
+        max_length = targets.shape[2]
+        targets, lengths = targets.reshape(-1, max_length), lengths.reshape(-1, 1)
         groups = thoughts.reshape(len(targets), size, -1)
         inputs = jnp.concatenate([groups, lesson.backbone.embed(targets[:, :-1])], axis=1)
 
         shards = len(batch.scored_indices)
-        target_count = sum(view.packed_indices.shape[1] for view in views)
         positions = jnp.broadcast_to(jnp.arange(inputs.shape[1]), inputs.shape[:2])
         is_token = positions < lengths + size - 1
         capacity = target_count + (size - 1) * len(targets) // shards

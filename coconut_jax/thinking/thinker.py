@@ -1,8 +1,9 @@
 """The part of a method that runs on the device: its parameters, its thoughts and its loss."""
 
+import copy
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -12,15 +13,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from coconut_jax.model import lora, transformer
 from coconut_jax.model.architecture import Architecture
-from coconut_jax.model.ops.packing import find_packed_indices, gather_tokens
+from coconut_jax.model.ops.packing import gather_tokens
 from coconut_jax.model.transformer import Params, Transformer, is_backbone_name
 from coconut_jax.runtime.errors import CoconutError
-from coconut_jax.thinking.branches import BRANCH_METRIC, list_branch_views, run_branches
 from coconut_jax.thinking.context import ExampleSeeds, HiddenState, Patch, Slot, Thoughts
 from coconut_jax.thinking.halting import HaltingRule
 from coconut_jax.thinking.rollout import Rollout, read_joined_rows, read_text, think
 from coconut_jax.tokens.batching import Batch, Prompt
-from coconut_jax.tokens.layout import BRANCH_IS_ANSWER_VIEW
 
 
 class Term(NamedTuple):
@@ -93,6 +92,16 @@ class Lesson:
         thinker = self.thinker.with_fixed_count()
         return thinker.think(self.model, self.params, self.batch.prompt, self.seeds)
 
+    def compute_text_loss(self) -> "Terms":
+        """Implements `text_loss`. A subclass can score other text."""
+        model, batch = self.backbone, self.batch
+        if batch.joined and self.thinker.is_plain_without_thoughts:
+            hidden = read_joined_rows(model, batch, self.seeds)
+            losses = _compute_packed_losses(model, hidden, batch.text, batch.scored_indices)
+        else:
+            losses = compute_token_losses(model, self.rollout, batch, self.seeds)
+        return {"text": Term(losses.sum() / self.totals.tokens)}
+
 
 Terms = dict[str, Term | Metric | Output]
 Loss = Callable[[Lesson], Terms]
@@ -100,37 +109,18 @@ Loss = Callable[[Lesson], Terms]
 
 def text_loss(lesson: Lesson) -> Terms:
     """Returns Coconut's loss: the mean cross-entropy of the tokens that follow the thoughts."""
-    model, batch = lesson.backbone, lesson.batch
-    if list_branch_views(batch):
-        return _compute_branch_loss(lesson)
-    if batch.joined and lesson.thinker.is_plain_without_thoughts:
-        hidden = read_joined_rows(model, batch, lesson.seeds)
-        losses = _compute_packed_losses(model, hidden, batch.text, batch.scored_indices)
-    else:
-        losses = compute_token_losses(model, lesson.rollout, batch, lesson.seeds)
-    return {"text": Term(losses.sum() / lesson.totals.tokens)}
+    return lesson.compute_text_loss()
 
 
-def _compute_branch_loss(lesson: Lesson) -> Terms:
-    """Returns the mean cross-entropy over all branches' targets, and each branch's as a metric."""
-    batch, shard_count = lesson.batch, len(lesson.batch.scored_indices)
-    output = run_branches(lesson.backbone, lesson.rollout, batch, lesson.seeds)
-    hidden, targets, is_target = (jax.lax.collapse(x, 1, 3) for x in output[:3])
-    indices = find_packed_indices(is_target, shard_count, output.capacity)
-    losses = compute_cross_entropy(lesson.backbone, hidden, targets, indices)
-    token_counts = [lesson.totals.view_tokens[name] for name in list_branch_views(batch)]
-    branch_indices = indices // output.targets.shape[2] % len(token_counts)
-    # Early in training, the answer's gradient fills the thoughts with the question's options, and
-    # they then never learn to carry a step. So the answers' weight grows from 0.
-    answer_weight = jnp.minimum(lesson.step / max(lesson.thinker.answer_warmup, 1), 1)
-    is_answer = batch.view(BRANCH_IS_ANSWER_VIEW).tokens.repeat(output.targets.shape[2], axis=1)
-    weights = jnp.where(gather_tokens(is_answer, indices, shard_count), answer_weight, 1)
-    terms: Terms = {"text": Term((weights * losses).sum() / sum(token_counts))}
-    for index, token_count in enumerate(token_counts):
-        terms[BRANCH_METRIC.format(index)] = Metric(
-            losses.sum(where=branch_indices == index) / jnp.maximum(token_count, 1)
-        )
-    return terms
+def stack_views(
+    batch: Batch, names: Sequence[str]
+) -> tuple[Int[Array, "batch view token"], Int[Array, "batch view"], int]:
+    """Returns the padded tokens of the views `names`, their lengths, and one shard's capacity."""
+    views = [batch.view(name) for name in names]
+    length = max(view.tokens.shape[1] for view in views)
+    padded = [jnp.pad(view.tokens, ((0, 0), (0, length - view.tokens.shape[1]))) for view in views]
+    capacity = sum(view.packed_indices.shape[1] for view in views)
+    return jnp.stack(padded, axis=1), jnp.stack([view.length for view in views], axis=1), capacity
 
 
 def compute_token_losses(
@@ -180,7 +170,6 @@ class Thinker:
     Attributes:
         loss: A function from a `Lesson` to named `Term`s and `Metric`s.
         ignores_halting: Whether all of the layout's thoughts are used, despite `should_halt`.
-        answer_warmup: The setting of that name, which `coconut_stages` sets under `all_stages`.
         backbone_count: The backbones that one update differentiates, for estimating its memory.
         feeds_back: False if the thoughts are the same for every question.
         keeps_last_thought: False if `should_halt` rejects the thought that is made from its input.
@@ -198,7 +187,6 @@ class Thinker:
 
     loss: Loss = text_loss
     ignores_halting: bool = False
-    answer_warmup: int = 0
 
     backbone_count: ClassVar[int] = 1
     feeds_back: ClassVar[bool] = True
@@ -306,6 +294,13 @@ class DensityThinker(Thinker):
 
 
 COCONUT = Thinker()
+
+
+def replace_loss(thinker: Thinker, loss: Loss) -> Thinker:
+    """Returns a copy with `loss`. Unlike `dataclasses.replace`, it allows any `__init__`."""
+    result = copy.copy(thinker)
+    object.__setattr__(result, "loss", loss)
+    return result
 
 
 def select_trained_params(thinker: Thinker, architecture: Architecture, params: Params) -> Params:

@@ -17,10 +17,6 @@ from coconut_jax.tokens.tokenizer import Tokenizer
 ANSWER_MARK = "### "
 ENCODING_CHUNK_SIZE = 1024  # The number of examples that are tokenized in one call.
 DUMMY_SEGMENT_LENGTH = 8  # The number of tokens in each segment of a dummy example.
-# The views of a layout with branches. The first two have one integer for each branch.
-BRANCH_THOUGHTS_VIEW, BRANCH_IS_ANSWER_VIEW = "branch thoughts", "branch is answer"
-BRANCH_SUFFIX_VIEW = "branch suffix"
-BRANCH_TARGET_VIEW = "branch target {}"
 
 Views = Mapping[str, Sequence[int]]  # Auxiliary token sequences for a method's loss, by name.
 
@@ -79,15 +75,12 @@ class Layout:
             row or the dropped steps. It and `arrange` may concatenate, omit or truncate the
             example's segments, and add tokens. No length may depend on the token ids, since batch
             shapes are computed from dummy examples.
-        branches: The layouts of stages that are trained in one pass with this one. Each has the
-            same prompt and suffix, and no more thoughts. Its target becomes a view.
     """
 
     dropped: int = 0
     thoughts: int = 0
     markers: bool = False
     views: Callable[["Layout", Tokenizer, Encoded], Views] | None = None
-    branches: tuple["Layout", ...] = dataclasses.field(default=(), kw_only=True)
 
     answer_mark: ClassVar[str] = ANSWER_MARK  # The text that the model generates before its answer.
 
@@ -96,23 +89,11 @@ class Layout:
         row = self.arrange(tokenizer, example)
         if self.views:
             row = row._replace(views={**row.views, **self.views(self, tokenizer, example)})
-        if self.branches:
-            row = row._replace(views={**row.views, **self._create_branch_views(tokenizer, example)})
         return row
 
-    def _create_branch_views(self, tokenizer: Tokenizer, example: Encoded) -> Views:
-        """Returns each branch's target: its first remaining step or, without one, the answer."""
-        is_answer = [int(branch.dropped >= len(example.steps)) for branch in self.branches]
-        thought_counts = [branch.thoughts for branch in self.branches]
-        views = {BRANCH_THOUGHTS_VIEW: thought_counts, BRANCH_IS_ANSWER_VIEW: is_answer}
-        for index, branch in enumerate(self.branches):
-            shortened = Encoded(example.question, example.steps[: branch.dropped + 1], [])
-            row = branch.arrange(tokenizer, example if is_answer[index] else shortened)
-            views[BRANCH_TARGET_VIEW.format(index)], views[BRANCH_SUFFIX_VIEW] = (
-                row.target,
-                row.suffix,
-            )
-        return views
+    def without_views(self) -> "Layout":
+        """Returns this layout without the sequences that only its method's loss needs."""
+        return dataclasses.replace(self, views=None)
 
     def arrange(self, tokenizer: Tokenizer, example: Encoded) -> Row:
         """Returns the prompt, thought count, suffix and target of `example` as a row."""
@@ -128,12 +109,12 @@ class Layout:
 
     def sequences(self, row: Row) -> list[Sequence[int]]:
         """Returns the token sequences of `row`, each of which must fit in the model's context."""
-        branch_sequences = [
-            [*row.prompt, *[row.latent] * branch.thoughts, *row.suffix, *row.views[name]]
-            for index, branch in enumerate(self.branches)
-            if (name := BRANCH_TARGET_VIEW.format(index)) in row.views
-        ]
-        return [row.token_ids, *row.views.values(), *branch_sequences]
+        return [row.token_ids, *row.views.values()]
+
+    @property
+    def thought_counts(self) -> set[int]:
+        """The numbers of thoughts after which the loss scores text."""
+        return {self.thoughts}
 
     def extract_answer_text(self, text: str) -> str:
         """Returns the part of the generated `text` that is scored."""

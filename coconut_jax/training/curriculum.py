@@ -80,11 +80,11 @@ class Curriculum:
 
     def list_thought_counts(self, stage: int) -> set[int]:
         """Returns every number of thoughts that a training example can have in `stage`."""
-        current, counts = self.stages[stage], set()
+        current, counts = self.stages[stage], set[int]()
         for steps in range(self.max_step_count.steps + 1):
             mixed = range(steps + 1) if self._get_mixing_fraction(stage) else ()
             layouts = [current.layout(level, steps) for level in (current.level, *mixed)]
-            counts |= {x.thoughts for layout in layouts for x in (layout, *layout.branches)}
+            counts.update(*(layout.thought_counts for layout in layouts))
         return counts
 
     def require_enough_epochs(self) -> None:

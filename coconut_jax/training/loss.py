@@ -11,7 +11,6 @@ from coconut_jax.model.dropout import fold_in_optional
 from coconut_jax.model.lora import merge_params
 from coconut_jax.model.transformer import Params, Transformer
 from coconut_jax.runtime.errors import CoconutError
-from coconut_jax.thinking.branches import BRANCH_METRIC, list_branch_views
 from coconut_jax.thinking.thinker import (
     COCONUT,
     Lesson,
@@ -61,8 +60,6 @@ def compute_loss_and_grad(
         seeds = fold_in_optional(seed, batch.row_index)
         lesson = Lesson(thinker, model, merge_params(params, trained), batch, seeds, totals, step)
         terms, metrics, outputs = _split_loss_output(thinker.loss(lesson))
-        if list_branch_views(batch) and BRANCH_METRIC.format(0) not in metrics:
-            raise CoconutError("This loss does not include text_loss. Pass --noall_stages.")
         loss = jnp.stack([term.weight * term.value for term in terms.values()]).sum()
         return loss, ({name: term.value for name, term in terms.items()}, metrics, outputs)
 

@@ -106,14 +106,14 @@ def test_sharded_loss_terms_and_gradient_of_a_lora_method_match_a_single_device(
 @pytest.mark.parametrize("all_stages", [False, True], ids=["one pass", "branches"])
 def test_fused_attention_on_a_mesh_matches_plain_attention_on_one_device(all_stages, mocked_cudnn):
     backbone = create_small_backbone(vocabulary=320)
-    rows, _ = make_stage_rows(
+    rows, thinker = make_stage_rows(
         backbone, EXAMPLES["train"][:7], 0, all_stages=all_stages, max_stage=2
     )
     fused, gradients = Backend(kernels.attend_with_cudnn, kernels.attend_masked_with_cudnn), []
     for mesh, backend in ("data=1", Backend()), ("data=2,fsdp=2,tensor=2", fused):
         with devices.use_mesh(mesh):
             model = Transformer(backbone.architecture, backend=backend)
-            gradient = compute_gradient(model, backbone.params, rows)
+            gradient = compute_gradient(model, backbone.params, rows, thinker)
         gradients.append(np.concatenate([np.ravel(x) for x in jax.tree.leaves(gradient)]))
     np.testing.assert_allclose(*gradients, atol=1e-5)
 

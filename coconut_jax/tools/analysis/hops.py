@@ -1,4 +1,4 @@
-"""When each hop appears in training, from the loss of each branch of an `all_stages` run."""
+"""When each hop appears in training, from the loss of each branch in metrics.jsonl."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from coconut_jax.thinking.branches import BRANCH_METRIC
+from coconut_jax.methods.branches import BRANCH_METRIC
 
 MAX_POINT_COUNT = 90
 

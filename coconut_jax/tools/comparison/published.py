@@ -1,13 +1,14 @@
 """Finds the published result that a run can be compared with. Each method's file has its own."""
 
 from coconut_jax.methods.catalog import PublishedResult, find_method
+from coconut_jax.methods.settings import VARIANT_SETTINGS
 from coconut_jax.run.config import Config
 from coconut_jax.training.presets import resolve_settings
 
 # A run is comparable if these settings, including its method's options, match the paper's recipe.
 DEFINING_SETTINGS = (
-    *("preset", "model", "layer_order", "recipe", "thoughts_per_step", "backwards"),
-    *("chain_thoughts", "lora_rank", "all_stages", "options"),
+    *("preset", "model", "layer_order", "recipe", "thoughts_per_step", "lora_rank", "options"),
+    *VARIANT_SETTINGS,
 )
 PUBLISHED_HOPS, DEFAULT_DIGITS = 5, 4
 

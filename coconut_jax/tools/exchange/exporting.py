@@ -104,9 +104,9 @@ def describe_thinking(method: str, reasoner: Reasoner) -> dict[str, Any]:
     extra_names = [name for name in params if not is_backbone_name(name) and name not in exported]
     if extra_names:
         raise _create_export_error(method, f"its parameters {', '.join(map(repr, extra_names))}")
-    # A class that overrides how thoughts are computed must override `exported` too.
+    # A class that overrides how thoughts are computed must override `get_export_config` too.
     for thinker_class in type(thinker).__mro__:
-        if "exported" in vars(thinker_class):
+        if "get_export_config" in vars(thinker_class):
             break
         if changed := vars(thinker_class).keys() & {"think", "between", "should_halt"}:
             raise _create_export_error(method, f"its own {min(changed)}")
