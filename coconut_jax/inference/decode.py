@@ -189,7 +189,7 @@ def decode(
     """
     model = model.with_dropout(0)
     rollout = thinker.think(model, params, prompt, seeds, patch)
-    model = model.with_params(model.cast_matrices(thinker.get_backbone_params(params)))
+    model = model.with_params(model.prepare_params(thinker.get_backbone_params(params)))
     state = generate_after_thoughts(model, rollout, suffix, stop_criteria, sampler, mapped_axes)
     top_probabilities, top_tokens = jax.lax.top_k(
         jax.nn.softmax(model.logits(rollout.thoughts)), TOP_TOKEN_COUNT

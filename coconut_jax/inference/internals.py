@@ -68,11 +68,14 @@ def compute_activations(
         states.append(x)
         return x
 
-    recorders = [ActivationRecorder() for _ in range(model.architecture.depth + 1)]
     positions = jnp.broadcast_to(jnp.arange(inputs.shape[1]), inputs.shape[:2])
-    hidden, _caches = model(inputs, positions, layer_hook=collect_state, recorders=recorders)
-    scores = jnp.stack([recorder.get_attention_scores() for recorder in recorders[:-1]], axis=1)
-    return Activations(jnp.stack([*states, hidden], 1), jax.nn.softmax(scores), thought_counts)
+    output = model.run_layers(
+        inputs, positions, layer_hook=collect_state, recorder=ActivationRecorder()
+    )
+    assert output.activations
+    layers = model.list_by_depth(output.activations.layers)
+    weights = jax.nn.softmax(jnp.stack([layer.get_attention_scores() for layer in layers], axis=1))
+    return Activations(jnp.stack([*states, output.hidden], 1), weights, thought_counts)
 
 
 def compute_reply_log_probs(

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +36,8 @@ class KeyValue(NamedTuple):
         return jnp.einsum("bhqk,bhkd->bhqd", weights, self.value, precision=precision)
 
 
-LayerCaches = tuple[KeyValue, ...]  # One for each depth.
+# A `KeyValue` for each span of layers. A span of several layers adds leading axes to its arrays.
+LayerCaches = tuple[Any, ...]
 PastKeyValues = Sequence[tuple[KeyValue, Positions]]  # One layer's entry of each cache.
 
 
@@ -50,7 +51,7 @@ class Cache(NamedTuple):
         """Returns this cache with `layers` stored from entry `index` on."""
 
         def update_array(old: Array, new: Array) -> Array:
-            return jax.lax.dynamic_update_slice_in_dim(old, new, index, axis=2)
+            return jax.lax.dynamic_update_slice_in_dim(old, new, index, axis=-2)
 
         return self._replace(layers=jax.tree.map(update_array, self.layers, layers))
 
@@ -58,8 +59,8 @@ class Cache(NamedTuple):
         """Returns a cache of zeros for the same model and batch, with entries at `positions`."""
 
         def create_zeros(x: Array) -> Array:
-            shape = (*x.shape[:2], positions.shape[1], x.shape[3])
-            return constrain(jnp.zeros(shape, x.dtype), "batch", "inner")
+            zeros = jnp.zeros((*x.shape[:-2], positions.shape[1], x.shape[-1]), x.dtype)
+            return constrain(zeros, *[None] * (x.ndim - 4), "batch", "inner")
 
         return Cache(jax.tree.map(create_zeros, self.layers), positions)
 

@@ -1,7 +1,7 @@
 """What the layers of all model families share: linear layers with LoRA, attention and dropout."""
 
 import zlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -18,6 +18,7 @@ from coconut_jax.model.ops.packing import gather_tokens
 # An optional entry in a layer's parameters, which changes one linear layer for each row separately.
 ROW_ADAPTER = "row_adapter_{}"
 
+Params = dict[str, Any]
 Rotation = Float[Array, "group token 1 head_size"]  # Cosines of the rotary angles, then sines.
 
 

@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -14,21 +14,38 @@ import optax
 from jaxtyping import Array, Float, Int, UInt32
 
 from coconut_jax.model.architecture import Architecture
-from coconut_jax.model.attention import Cache, KeyValue, LayerCaches, Positions
-from coconut_jax.model.block import Block, LayerContext
+from coconut_jax.model.attention import Cache, LayerCaches, Positions
+from coconut_jax.model.block import Block, LayerContext, Params
 from coconut_jax.model.dropout import DropoutSeeds, drop_features, fold_in
 from coconut_jax.model.gpt2 import Gpt2Block
+from coconut_jax.model.layer_stack import (
+    LayerHook,
+    LayerInputs,
+    LayerStack,
+    Span,
+    create_spans,
+    split_outputs,
+)
 from coconut_jax.model.llama import LlamaBlock, compute_rotation
 from coconut_jax.model.norm import Norm
-from coconut_jax.model.ops.layer_ops import Backend, LayerOps, TokenFeatures
+from coconut_jax.model.ops.layer_ops import Backend, LayerOps
 from coconut_jax.model.ops.matmul import einsum, get_precision
 from coconut_jax.model.ops.packing import Packing
-from coconut_jax.model.ops.saved_activations import ActivationRecorder
+from coconut_jax.model.ops.saved_activations import ActivationRecorder, SavedActivations
 from coconut_jax.runtime.sharding import constrain, gather_weight
 
-Params = dict[str, Any]
-# Receives a depth and the residual stream there, and returns the input for that layer.
-LayerHook = Callable[[int, Array], Array]
+SPANS = "spans"  # The entry of the parameters that `prepare_params` puts in place of the layers.
+
+
+class Activations(NamedTuple):
+    inputs: SavedActivations  # The input of the first layer, if learned positions are added to it.
+    layers: tuple[Any, ...]  # The `SavedActivations` of each span.
+
+
+class ForwardPass(NamedTuple):
+    hidden: Float[Array, "batch length width"]  # The last hidden states, after the final norm.
+    key_values: LayerCaches  # The cache entries of these tokens.
+    activations: Activations | None
 
 
 class Embedding(nn.Embed):
@@ -65,7 +82,7 @@ class Transformer(nn.Module):
         is_gpt2 = architecture.family == "gpt2"
         self.wte = Embedding(architecture.vocabulary, width)
         self.wpe = Embedding(architecture.context, width) if is_gpt2 else None
-        if self.is_initializing():  # Otherwise `_apply_block` is called with each layer's weights.
+        if self.is_initializing():  # Otherwise `LayerStack` gets the layers' weights.
             self.h = [create_block(architecture) for _ in range(architecture.layers)]
         self.ln_f = Norm(architecture.norm_epsilon, centered=is_gpt2)
         is_tied = architecture.tied_head
@@ -84,7 +101,11 @@ class Transformer(nn.Module):
             embeddings += einsum("...r,rd->...d", one_hot, self.lora_rows.gather_table())
         return embeddings
 
-    def __call__(
+    def __call__(self, *arguments: Any, **options: Any) -> tuple[Array, LayerCaches]:
+        """Returns the hidden states and the cache entries of `run_layers`."""
+        return self.run_layers(*arguments, **options)[:2]
+
+    def run_layers(
         self,
         embeddings: Float[Array, "batch length width"],
         positions: Positions,
@@ -92,10 +113,11 @@ class Transformer(nn.Module):
         seeds: UInt32[Array, " batch"] | None = None,
         packing: Packing | None = None,
         layer_hook: LayerHook | None = None,
-        recorders: Sequence[ActivationRecorder] | None = None,
         output_slots: Int[Array, "shard output"] | None = None,
-    ) -> tuple[Float[Array, "batch length width"], LayerCaches]:
-        """Returns the last hidden states, and each layer's keys and values for these tokens.
+        recorder: ActivationRecorder | None = None,
+        saved: Activations | None = None,
+    ) -> ForwardPass:
+        """Runs all layers on `embeddings`.
 
         Args:
             embeddings: The inputs: token embeddings or thoughts.
@@ -104,56 +126,49 @@ class Transformer(nn.Module):
             seeds: Each row's dropout seed. None turns dropout off.
             packing: With it, only attention computes on padding.
             layer_hook: Reads or replaces each layer's input.
-            recorders: One for each depth, and a last one for the input of the first layer.
-            output_slots: Slots of `packing`. With them, the last layer completes only those tokens,
-                and the hidden states have their axes.
+            output_slots: Slots of `packing`. With them, the hidden states have their axes.
+            recorder: If set, the activations are recorded with copies of it.
+            saved: The activations of an earlier call with the same inputs, to be reused.
         """
         architecture = self.architecture
         pack = packing.pack if packing else lambda x: x
+        input_recorder = recorder and recorder.restart(saved and saved.inputs)
         rotation = None if self.wpe else compute_rotation(architecture, pack(positions))
         if self.wpe:  # Only padding can exceed the context: longer examples are rejected earlier.
             embeddings += self.wpe(jnp.minimum(positions, architecture.context - 1))
-            embeddings = recorders[-1](embeddings) if recorders else embeddings
+            embeddings = input_recorder(embeddings) if input_recorder else embeddings
         x, dropout_seeds = pack(embeddings), None
+        past_positions = [cache.positions for cache in past]
         if seeds is not None:
-            past_positions = [cache.positions for cache in past]
             dropout_seeds = DropoutSeeds.create(
                 architecture, seeds, positions, past_positions, packing
             )
             x = drop_features(x, architecture.embedding_dropout, fold_in(dropout_seeds.tokens, 0))
 
         ops = LayerOps(self.backend, self.dtype, architecture.width, positions, packing, (), None)
-        key_values = []
-        for depth, layer_index in enumerate(architecture.layer_indices):
-            x = constrain(layer_hook(depth, x) if layer_hook else x, "batch")
-            # The barrier hides the depth from XLA, so that all layers can share their kernels.
-            context = jax.lax.optimization_barrier(
-                LayerContext(ops, jnp.int32(depth), rotation, seeds=None)
-            )
-            layer_ops = context.ops.replace(
-                past=[(cache.layers[depth], cache.positions) for cache in past],
-                recorder=recorders[depth] if recorders else None,
-            )
-            context = context._replace(ops=layer_ops, seeds=dropout_seeds)
-            if depth == architecture.depth - 1:
-                context = context._replace(output_slots=output_slots)
-            x, key_value = self._apply_layer(layer_index, x, context)
-            key_values.append(key_value)
+        context = LayerContext(ops, jnp.int32(0), rotation, dropout_seeds)
+        if self.is_initializing():
+            self.h[0](x, context)
+        block = create_block(architecture)
+        stack = LayerStack(block, context, past_positions, recorder, layer_hook, self.remat)
+        inputs = LayerInputs([cache.layers for cache in past], saved and saved.layers)
+        x, (key_values, recorded) = stack.run(self._get_spans(), x, 0, inputs, output_slots)
         hidden = packing.unpack(self.ln_f(x)) if packing and output_slots is None else self.ln_f(x)
-        return constrain(hidden, "batch"), tuple(key_values)
+        activations = None
+        if input_recorder:
+            activations = Activations(
+                SavedActivations.concatenate(input_recorder.recorded), recorded
+            )
+        return ForwardPass(constrain(hidden, "batch"), key_values, activations)
 
     @nn.nowrap
-    def _apply_layer(
-        self, index: int, x: TokenFeatures, context: LayerContext
-    ) -> tuple[TokenFeatures, KeyValue]:
-        if self.is_initializing():
-            return self.h[index](x, context)
-        recorder, params = context.ops.recorder, self.variables["params"][f"h_{index}"]
-        apply = _jit_block(self.remat and not recorder, keeps_calls=self.backend.uses_cpu_matmuls)
-        x, key_value, recorded = apply(create_block(self.architecture), params, x, context)
-        if recorder:  # The jitted function has filled a copy.
-            recorder.recorded.extend(recorded)
-        return x, key_value
+    def list_by_depth(self, outputs: Sequence[Any]) -> list[Any]:
+        """Splits the `outputs` of all spans, such as their activations, into one for each depth."""
+        return split_outputs(self._get_spans(), outputs)
+
+    @nn.nowrap
+    def _get_spans(self) -> tuple[Span, ...]:
+        return tuple(self.prepare_params(dict(self.variables["params"]))[SPANS])
 
     def logits(self, hidden: Float[Array, "... width"]) -> Float[Array, "... vocabulary"]:
         """Applies the output head to `hidden`."""
@@ -168,17 +183,23 @@ class Transformer(nn.Module):
         return constrain(logits, "batch", *[None] * (logits.ndim - 2), "vocabulary")
 
     @nn.nowrap
-    def cast_matrices(self, params: Params) -> Params:
-        """Returns `params` with the linear layers in `dtype`, so that no loop repeats the cast."""
+    def prepare_params(self, params: Params) -> Params:
+        """Returns `params` with the layers in `SPANS`, and their linear layers in `dtype`.
 
-        def cast_module(module: Params) -> Params:
-            return optax.tree.cast(module, self.dtype) if "kernel" in module else module
-
-        return jax.tree.map(
-            cast_module,
-            params,
-            is_leaf=lambda tree: not any(isinstance(part, dict) for part in tree.values()),
-        )
+        Every forward pass needs that form. Call this before a loop, which then copies nothing.
+        """
+        if SPANS in params:
+            return params
+        others = dict(params)
+        layers = [
+            {
+                name: optax.tree.cast(module, self.dtype) if "kernel" in module else module
+                for name, module in others.pop(f"h_{index}").items()
+            }
+            for index in range(self.architecture.layers)
+        ]
+        ordered = [layers[index] for index in self.architecture.layer_indices]
+        return others | {SPANS: create_spans(ordered, self.backend.unrolls_layers)}
 
     @nn.nowrap
     def use_matmul_precision(self) -> contextlib.AbstractContextManager[None]:
@@ -204,31 +225,6 @@ class Transformer(nn.Module):
 def create_block(architecture: Architecture) -> Block:
     block_class = Gpt2Block if architecture.family == "gpt2" else LlamaBlock
     return block_class(architecture, parent=None)
-
-
-def _apply_block(
-    block: Block, params: Params, x: TokenFeatures, context: LayerContext
-) -> tuple[TokenFeatures, KeyValue, list[Array]]:
-    if context.ops.backend.has_transposed_weights:
-        params = transpose_matrices(params)  # `LayerOps.dot` undoes this, so nothing is copied.
-    x, key_value = block.bind({"params": params})(x, context)
-    return x, key_value, context.ops.recorder.recorded if context.ops.recorder else []
-
-
-@functools.cache
-def _jit_block(remat: bool, keeps_calls: bool) -> Callable[..., Any]:
-    """Returns `_apply_block` jitted, so that it is traced once, and not for each layer.
-
-    With `keeps_calls`, XLA does not inline the layers. On a CPU, its compile time is quadratic in
-    the number of kernels in one computation.
-    """
-    inline = jax.Inline.XLA_LATE if keeps_calls else jax.Inline.AUTO
-    apply = jax.jit(_apply_block, static_argnums=0, inline=inline)
-    return jax.checkpoint(apply, static_argnums=(0,)) if remat else apply
-
-
-def transpose_matrices(params: Params) -> Params:
-    return jax.tree.map_with_path(lambda path, x: x.T if path[-1].key == "kernel" else x, params)
 
 
 def is_backbone_name(name: str) -> bool:

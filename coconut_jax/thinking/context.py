@@ -12,18 +12,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key, UInt32
 
-from coconut_jax.model.attention import MASKED_POSITION, Cache, LayerCaches, Positions
+from coconut_jax.model.attention import MASKED_POSITION, Cache, Positions
 from coconut_jax.model.dropout import fold_in
 from coconut_jax.model.ops.paged_cache import paginate_cache
-from coconut_jax.model.ops.saved_activations import ActivationRecorder, SavedActivations
-from coconut_jax.model.transformer import Params, Transformer
+from coconut_jax.model.ops.saved_activations import ActivationRecorder
+from coconut_jax.model.transformer import Activations, ForwardPass, Params, Transformer
 from coconut_jax.runtime.errors import CoconutError
 from coconut_jax.runtime.sharding import constrain
 from coconut_jax.tokens.batching import Prompt, Tensor
 
 HiddenState = Float[Array, "batch width"]
 Thoughts = Float[Array, "batch thought width"]
-Activations = list[SavedActivations]  # One entry for each of the transformer's recorders.
 ExampleSeeds = UInt32[Array, " batch"] | None  # A seed for each example. None in greedy decoding.
 
 NOISE_STREAM = 2**31  # Separates `Slot.keys` from the dropout masks, which fold in positions.
@@ -75,14 +74,6 @@ class Patch(NamedTuple):
         return jnp.where(self.mask[..., None], self.vectors, noisy)
 
 
-class PositionOutput(NamedTuple):
-    """The result of a forward pass over one thought position."""
-
-    hidden: HiddenState
-    key_values: LayerCaches
-    activations: Activations
-
-
 class ThoughtContext(flax.struct.PyTreeNode):
     """Everything that the scan over thoughts depends on, as one differentiable pytree."""
 
@@ -114,7 +105,7 @@ class ThoughtContext(flax.struct.PyTreeNode):
             model=unbound,
             feedback=feedback,
             packed_shape=prompt.packed_indices.shape,
-            backbone_params=unbound.cast_matrices(dict(variables["params"])),
+            backbone_params=unbound.prepare_params(dict(variables["params"])),
             method_params=method_params or {},
             question_cache=question_cache,
             positions=jnp.where(prompt.thinks, positions, MASKED_POSITION),
@@ -137,8 +128,8 @@ class ThoughtContext(flax.struct.PyTreeNode):
         cache: Cache,
         saved: Activations | None = None,
         propagates_gradient: bool = True,
-    ) -> PositionOutput:
-        """Runs the backbone on one thought position.
+    ) -> ForwardPass:
+        """Runs the backbone on one thought position. The hidden states have no length axis.
 
         Args:
             x: The input embedding at that position.
@@ -147,16 +138,13 @@ class ThoughtContext(flax.struct.PyTreeNode):
             saved: The activations of an earlier call with the same arguments, to be reused.
             propagates_gradient: As for `ActivationRecorder`.
         """
-        recorders = [
-            ActivationRecorder(saved[i].split() if saved else None, propagates_gradient)
-            for i in range(self.model.architecture.depth + 1)
-        ]
+        recorder = ActivationRecorder(propagates_gradient=propagates_gradient)
         model, past = self.model.with_params(self.backbone_params), (self.question_cache, cache)
-        hidden, key_values = model(
-            x[:, None], self.positions[:, index, None], past, self.seeds, recorders=recorders
+        positions = self.positions[:, index, None]
+        output = model.run_layers(
+            x[:, None], positions, past, self.seeds, recorder=recorder, saved=saved
         )
-        activations = [SavedActivations.concatenate(recorder.recorded) for recorder in recorders]
-        return PositionOutput(hidden[:, 0], key_values, activations)
+        return output._replace(hidden=output.hidden[:, 0])
 
     def run_all_positions(self, inputs: Thoughts) -> tuple[Thoughts, Cache]:
         """Returns the hidden states and the cache of all thought positions, in one forward pass."""

@@ -16,10 +16,9 @@ import optax
 from jaxtyping import Array
 
 from coconut_jax.model.attention import Cache, LayerCaches
+from coconut_jax.model.transformer import Activations, ForwardPass
 from coconut_jax.thinking.context import (
-    Activations,
     HiddenState,
-    PositionOutput,
     ThoughtContext,
     Thoughts,
 )
@@ -51,12 +50,12 @@ def _backward(residuals: Residuals, d_output: ScanOutput) -> tuple[ThoughtContex
 
     def backpropagate_position(
         carry: tuple[HiddenState, LayerCaches], position: tuple[Array, Activations]
-    ) -> tuple[tuple[HiddenState, LayerCaches], tuple[PositionOutput, HiddenState]]:
+    ) -> tuple[tuple[HiddenState, LayerCaches], tuple[ForwardPass, HiddenState]]:
         """Computes the gradient of one position's input from that of its thought."""
         (d_thought, d_layers), (index, saved) = carry, position
         _, pull_back = jax.vjp(lambda state: context.make_thought(state, index), hidden[:, index])
         d_hidden = d_hidden_direct[:, index] + pull_back(d_thought)[0]
-        d_key_values = jax.tree.map(lambda d: d[:, :, index, None], d_layers)
+        d_key_values = jax.tree.map(lambda d: d[..., index, None, :], d_layers)
 
         def run_position(x: HiddenState, layers: LayerCaches, saved: Activations) -> tuple:
             # The final cache is valid for every position, since a query masks the later entries.
@@ -64,13 +63,13 @@ def _backward(residuals: Residuals, d_output: ScanOutput) -> tuple[ThoughtContex
 
         _, pull_back = jax.vjp(run_position, inputs[:, index], cache.layers, saved)
         d_input, d_attended, d_activations = pull_back((d_hidden, d_key_values))
-        d_position = PositionOutput(d_hidden, d_key_values, d_activations)
+        d_position = ForwardPass(d_hidden, d_key_values, d_activations)
         return (d_input, optax.tree.add(d_layers, d_attended)), (d_position, d_thought)
 
-    def run_independently(context: ThoughtContext) -> tuple[PositionOutput, Array]:
+    def run_independently(context: ThoughtContext) -> tuple[ForwardPass, Array]:
         """Runs all positions with a stop-gradient after each matmul, whose cotangent is known."""
 
-        def run_position(x: HiddenState, index: Array, saved: Activations) -> PositionOutput:
+        def run_position(x: HiddenState, index: Array, saved: Activations) -> ForwardPass:
             return context.run_position(x, index, cache, saved, propagates_gradient=False)
 
         outputs = jax.vmap(run_position, in_axes=(1, 0, 0))(inputs, context.indices, activations)

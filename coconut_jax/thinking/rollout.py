@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from coconut_jax.model.attention import MASKED_POSITION, Cache
+from coconut_jax.model.layer_stack import LayerHook
 from coconut_jax.model.ops.packing import Packing, gather_tokens
-from coconut_jax.model.transformer import LayerHook, Params, Transformer
+from coconut_jax.model.transformer import Activations, Params, Transformer
 from coconut_jax.thinking.context import (
-    Activations,
     ExampleSeeds,
     FeedbackFunction,
     HiddenState,

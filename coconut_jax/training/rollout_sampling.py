@@ -48,7 +48,7 @@ def sample_rollouts(
 
     The leading axis of `batches` is the micro-batch, and their `text` is the suffix.
     """
-    backbone_params = model.cast_matrices(thinker.get_backbone_params(params))
+    backbone_params = model.prepare_params(thinker.get_backbone_params(params))
 
     def sample_micro_batch(batch: Batch) -> Samples:
         seeds = fold_in(seed, batch.row_index)

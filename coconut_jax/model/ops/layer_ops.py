@@ -41,6 +41,7 @@ class Backend:
         uses_cpu_matmuls: Whether matmuls take the forms of `cpu_matmul.py`.
         has_transposed_weights: Whether matrices are stored as (output, input), which makes
             decoding on a CPU faster.
+        unrolls_layers: Whether even a deep model is unrolled, and not scanned.
     """
 
     fused_attention: CausalKernel | None = None
@@ -48,6 +49,7 @@ class Backend:
     is_branched: bool = False
     uses_cpu_matmuls: bool = False
     has_transposed_weights: bool = False
+    unrolls_layers: bool = False
 
     def compute_logits(
         self, hidden: Float[Array, "... width"], table: Float[Array, "vocabulary width"]

@@ -6,6 +6,7 @@ with them. With pages, that cost grows with the rows' mean length instead of the
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Shaped
 
@@ -62,13 +63,14 @@ def paginate_cache(question: Cache, shards: int, max_token_count: int) -> Cache:
     )
 
     def paginate_layer(layer: KeyValue) -> PagedKeyValue:
+        if layer.key.ndim > 4:
+            return jax.vmap(paginate_layer)(layer)
         key, value = (_pack_pages(packing, _split_into_pages(x, axis=2)) for x in layer[:2])
         return PagedKeyValue(
             KeyValue(key, value), packing, question.positions, layer.convolution_input
         )
 
-    paged = tuple(map(paginate_layer, question.layers))
-    return question._replace(layers=paged)  # type: ignore[arg-type]  # It is never updated.
+    return question._replace(layers=tuple(map(paginate_layer, question.layers)))
 
 
 def _split_into_pages(x: Array, axis: int) -> PagesByRow:

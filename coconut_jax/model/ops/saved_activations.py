@@ -37,9 +37,9 @@ class ActivationRecorder(flax.struct.PyTreeNode):
         saved = self.saved[len(self.recorded) - 1]
         return _substitute_value(result, saved) if self.propagates_gradient else saved
 
-    def get_attention_scores(self) -> Float[Array, "batch head query key"]:
-        """Returns the masked and scaled scores, which are a layer's first result with four axes."""
-        return next(result for result in self.recorded if result.ndim == 4)
+    def restart(self, saved: "SavedActivations | None") -> "ActivationRecorder":
+        """Returns a recorder for another layer application, which reuses any `saved` results."""
+        return ActivationRecorder(saved.split() if saved else None, self.propagates_gradient)
 
 
 class SavedActivations(flax.struct.PyTreeNode):
@@ -76,6 +76,10 @@ class SavedActivations(flax.struct.PyTreeNode):
             for (index, shape), part in zip(entries, jnp.split(array, ends[:-1], 1), strict=True):
                 results[index] = part.reshape(shape)
         return [results[index] for index in range(len(results))]
+
+    def get_attention_scores(self) -> Float[Array, "batch head query key"]:
+        """Returns the masked and scaled scores, which are a layer's first result with four axes."""
+        return next(result for result in self.split() if result.ndim == 4)
 
 
 @jax.custom_jvp

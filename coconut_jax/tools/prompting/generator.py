@@ -17,7 +17,8 @@ from coconut_jax.inference.sampling import derive_seeds, sample_tokens
 from coconut_jax.model import factory
 from coconut_jax.model.attention import MASKED_POSITION, Cache
 from coconut_jax.model.dropout import fold_in
-from coconut_jax.model.transformer import Params, Transformer, transpose_matrices
+from coconut_jax.model.ops.layer_call import transpose_matrices
+from coconut_jax.model.transformer import Params, Transformer
 from coconut_jax.model.weights.backbone import Backbone
 from coconut_jax.runtime import sharding
 from coconut_jax.runtime.errors import CoconutError
@@ -80,10 +81,12 @@ class TextGenerator:
         )
         model = factory.make_model(backbone.architecture, dtype)
         is_transposed = model.backend.uses_cpu_matmuls
-        backend = dataclasses.replace(model.backend, has_transposed_weights=is_transposed)
+        backend = dataclasses.replace(
+            model.backend, has_transposed_weights=is_transposed, unrolls_layers=is_transposed
+        )
         self.model = model.clone(backend=backend)
         params = transpose_matrices(backbone.params) if is_transposed else backbone.params
-        self.params = model.cast_matrices(sharding.shard_params(params))
+        self.params = model.prepare_params(sharding.shard_params(params))
         self.tokenizer, self.seed = backbone.tokenizer, seed
         # The tokens and the KV cache of the most recent shared prefix.
         self._shared_prefix: tuple[list[int], Cache | None] = [], None
