@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from coconut_jax.commands.command import Command
-from coconut_jax.tools.bench.parts import DEFAULT_PARTS, PARTS
+from coconut_jax.tools.bench.parts import DEFAULT_PARTS, PARTS, RL_PART
 
 
 def format_result(result: Mapping[str, Any]) -> str:
@@ -35,9 +35,9 @@ def format_result(result: Mapping[str, Any]) -> str:
             f"decode {name}, {timing['questions']} questions: {format_comparison(timing)}",
             f"  {' against '.join(rates)} examples per second",
         ]
-    if timing := result["grpo"]:
+    if timing := result[RL_PART]:
         lines += [
-            f"grpo, {timing['rollouts']} rollouts: {format_comparison(timing)}",
+            f"{RL_PART}, {timing['rollouts']} rollouts: {format_comparison(timing)}",
             f"  {timing['rollouts_per_second']:.2f} rollouts per second, with their updates",
         ]
     lines += [f"{name}: {seconds:.3g} s" for name, seconds in result["commands"].items()]

@@ -33,7 +33,6 @@ from coconut_jax.commands import (
 from coconut_jax.commands.command import HOST_FLAGS, Command, Flag
 from coconut_jax.commands.usage import format_command_help, format_overview
 from coconut_jax.methods.catalog import (
-    REINFORCEMENT_METHODS,
     get_all_option_types,
     import_method_files,
 )
@@ -140,7 +139,7 @@ def _run_command(arguments: list[str]) -> str | None:
 
 
 def _require_flags(name: str, command: Command, values: Mapping[str, Any]) -> None:
-    inherits_dataset = name == "train" and values.get("method") in REINFORCEMENT_METHODS
+    inherits_dataset = name == "train" and "method" in values  # train checks the rest.
     required = () if inherits_dataset else command.required
     if missing := [f"--{flag}" for flag in required if flag not in values]:
         raise CoconutError(f"{name} needs {' and '.join(missing)}. See {name} --help.")

@@ -63,7 +63,7 @@ INFERENCE_FLAGS: dict[str, Flag] = {
     "sampler": (
         str,
         "thoughts | text | policy | exploration. By default, policy for a stochastic method, "
-        "thoughts for one with thoughts, and otherwise text. grpo does not change the default.",
+        "thoughts for one with thoughts, and otherwise text.",
     ),
     "seed": (int, "Seeds the samples."),
     "soft_tokens": (int, "cot, coconut: think in mixtures of this many most likely tokens."),

@@ -18,8 +18,8 @@ from coconut_jax.inference.scoring import DEFAULT_SCORER, Scorer
 from coconut_jax.model.transformer import Params, Transformer
 from coconut_jax.runtime.errors import CoconutError
 from coconut_jax.thinking.context import Patch
-from coconut_jax.thinking.exploration import ExploringThinker
 from coconut_jax.thinking.thinker import COCONUT, Thinker
+from coconut_jax.thinking.wrapper import unwrap_thinker
 from coconut_jax.tokens.layout import Encoded, Layout, Row, encode_examples, require_fits_context
 from coconut_jax.tokens.tokenizer import Tokenizer
 
@@ -105,21 +105,16 @@ class Reasoner:
         """Whether the model computes thoughts that depend on the question, unlike pause tokens."""
         return self.thinker.feeds_back and self.layout.thoughts > 0
 
-    @property
-    def _base_thinker(self) -> Thinker:
-        """The thinker without the exploration that reinforcement learning adds to it."""
-        return self.thinker.policy if isinstance(self.thinker, ExploringThinker) else self.thinker
-
     def choose_sampler(self) -> str:
         """Returns the sampler that `sampling` names, or else the method's default.
 
-        Reinforcement learning does not change the default, so pass@k before and after it compare.
+        A `WrapperThinker` does not change the default, so pass@k compares with its source run's.
         """
         is_available = {
-            "policy": self._base_thinker.is_stochastic,
+            "policy": unwrap_thinker(self.thinker).is_stochastic,
             "thoughts": self.makes_thoughts,
             "text": True,
-            "exploration": self.thinker is not self._base_thinker,
+            "exploration": self.thinker is not unwrap_thinker(self.thinker),
         }
         names = [name for name in is_available if is_available[name]]
         sampler = (self.sampling and self.sampling.sampler) or names[0]
@@ -281,7 +276,7 @@ class Reasoner:
         )
         sampling_reasoner = dataclasses.replace(
             self,
-            thinker=self.thinker if sampler == "exploration" else self._base_thinker,
+            thinker=self.thinker if sampler == "exploration" else unwrap_thinker(self.thinker),
             batching=self.batching._replace(samples=sampling.samples),
         )
         static_argument, winners = (stop_criteria, sampling.samples, is_stochastic), []

@@ -29,7 +29,7 @@ SAMPLERS = {
     "thoughts": "noisy thoughts, greedy text",
     "text": "deterministic thoughts, sampled text",
     "policy": "the method's own random thoughts, sampled text",
-    "exploration": "GRPO's exploration, sampled text",
+    "exploration": "the exploration of training, sampled text",
 }
 
 

@@ -25,10 +25,12 @@ from .reexports import Transformer as Transformer
 from .reexports import View as View
 from .reexports import compute_cross_entropy as compute_cross_entropy
 from .reexports import read_text as read_text
+from .reexports import register_advantage as register_advantage
+from .reexports import register_objective as register_objective
+from .reexports import register_reward as register_reward
 from .reexports import text_loss as text_loss
 from .reexports import think as think
 from .reexports import think_in_parallel as think_in_parallel
-from .rewards import register_reward as register_reward
 from .settings import Settings as Settings
 from .stage import Elapsed as Elapsed
 from .stage import Proofs as Proofs

@@ -9,10 +9,11 @@ import inspect
 import re
 import sys
 import types
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from coconut_jax.methods.functions import REGISTERED_FUNCTIONS, FunctionOption
 from coconut_jax.methods.options import (
     NoOptions,
     OptionHelp,
@@ -21,24 +22,26 @@ from coconut_jax.methods.options import (
     read_option_help,
     require_valid_options,
 )
-from coconut_jax.methods.rewards import REGISTERED_REWARDS
-from coconut_jax.methods.settings import CURRICULUM_SETTINGS, RECIPES, Settings
+from coconut_jax.methods.settings import CURRICULUM_SETTINGS, RECIPES, Settings, SourceRun
 from coconut_jax.runtime.errors import CoconutError, look_up
 from coconut_jax.runtime.source_code import compute_code_digest, find_importing_file
 
 if TYPE_CHECKING:
     from coconut_jax.methods.stage import Proofs, Stage
 
-# Each is also the name of the file in this package that registers it.
+# The methods that train a new model. Each has a file of its name in this package.
 BUILT_IN_METHODS = (
     *("coconut", "cot", "no_cot", "pause", "coconut_no_curriculum", "coconut_no_thought"),
     *("coconut_pause_as_thought", "coconut_learned_stop", "coconut_supervised", "pause_supervised"),
     *("icot_si", "icot_kd", "codi", "pccot", "sim_cot", "lotus", "colar"),
 )
-# These continue a trained run, which `--init_from` names.
-REINFORCEMENT_METHODS = ("grpo",)
-PACKAGE_METHODS = (*BUILT_IN_METHODS, *REINFORCEMENT_METHODS)
+# The module that registers each method of the package.
+PACKAGE_METHODS = {name: f"{__package__}.{name}" for name in BUILT_IN_METHODS} | {
+    "grpo": "coconut_jax.rl.grpo"
+}
 RECIPE_KEYS = ("tiny", "small", "paper", *(f"paper/{recipe}" for recipe in RECIPES))
+
+ChooseDefaults = Callable[[SourceRun, str], Mapping[str, Any]]
 
 
 class PublishedResult(NamedTuple):
@@ -58,7 +61,20 @@ class Method:
     list_used_settings: Callable[[Settings], Collection[str]]
     recipes: Mapping[str, Mapping[str, Any]]
     published: Mapping[str, PublishedResult]
+    choose_source_defaults: ChooseDefaults | None
+    function_options: Sequence[FunctionOption]
     code_digest: str | None  # Of the user's source code, as it was at registration.
+
+    @property
+    def continues_run(self) -> bool:
+        return self.choose_source_defaults is not None
+
+    def reads_extra_fields(self, options: Mapping[str, Any]) -> bool:
+        """Returns whether `options` name a user's function that receives the training examples."""
+        return any(
+            x.receives_examples and options.get(x.option) not in (None, x.default)
+            for x in self.function_options
+        )
 
     @property
     def option_types(self) -> dict[str, Any]:
@@ -89,6 +105,8 @@ def register[F: Callable[..., Any]](
     ),
     recipes: Mapping[str, Mapping[str, Any]] | None = None,
     published: Mapping[str, PublishedResult] | None = None,
+    choose_source_defaults: ChooseDefaults | None = None,
+    function_options: Sequence[FunctionOption] = (),
 ) -> Callable[[F], F]:
     """Returns a decorator that registers a function from settings to stages as `--method=name`.
 
@@ -105,6 +123,9 @@ def register[F: Callable[..., Any]](
             "paper/" and the name of a recipe.
         published: Results with GPT-2, by data set. "a/b" is the score on b after training on a, and
             "multiplication_4" is that task with 4 digits.
+        choose_source_defaults: Declares that the method continues the run `init_from`, which it
+            finds as `Settings.source_run`. Given that and the preset's name, it returns defaults.
+        function_options: The options that name functions. A run stores their code digests.
 
     Example:
         @register("mine", options=Options)
@@ -135,6 +156,8 @@ def register[F: Callable[..., Any]](
             list_used_settings,
             recipes or {},
             published or {},
+            choose_source_defaults,
+            function_options,
             digest,
         )
         return stage_function
@@ -144,7 +167,7 @@ def register[F: Callable[..., Any]](
 
 def _is_reserved(name: str) -> bool:
     """A built-in name can be registered only once, while its own module is being imported."""
-    is_importing = f"{__package__}.{name}" in sys.modules and name not in REGISTERED_METHODS
+    is_importing = PACKAGE_METHODS.get(name) in sys.modules and name not in REGISTERED_METHODS
     return name in PACKAGE_METHODS and not is_importing
 
 
@@ -155,7 +178,7 @@ def list_method_names() -> list[str]:
 def find_method(name: str) -> Method:
     """Returns the method `name`, and imports it first if it is built in."""
     if name in PACKAGE_METHODS:
-        importlib.import_module(f"{__package__}.{name}")
+        importlib.import_module(PACKAGE_METHODS[name])
     if name not in REGISTERED_METHODS:
         raise CoconutError(
             f"Unknown method {name!r}. Choose from: {', '.join(list_method_names())}.\n"
@@ -177,7 +200,8 @@ def get_all_option_types(preferred_methods: Collection[str] = ()) -> dict[str, A
 def describe_options(name: str) -> dict[str, OptionHelp]:
     """Returns the help text of the method's options, without importing a built-in method."""
     if name in PACKAGE_METHODS:
-        return read_option_help(Path(__file__).with_name(f"{name}.py"), "Options")
+        path = Path(__file__).parents[2].joinpath(*PACKAGE_METHODS[name].split("."))
+        return read_option_help(path.with_suffix(".py"), "Options")
     descriptions: dict[str, OptionHelp] = {}
     for base in filter(dataclasses.is_dataclass, reversed(find_method(name).options_class.__mro__)):
         descriptions |= read_option_help(Path(inspect.getfile(base)), base.__name__)
@@ -188,16 +212,16 @@ def import_method_files(paths: Iterable[str]) -> None:
     """Runs each Python file in `paths`, and refuses two different definitions of one name."""
     digests: dict[str, str | None] = {}
     for path in dict.fromkeys(Path(path).expanduser().resolve() for path in paths):
-        methods, rewards = dict(REGISTERED_METHODS), dict(REGISTERED_REWARDS)
+        methods, functions = dict(REGISTERED_METHODS), dict(REGISTERED_FUNCTIONS)
         _import_file(path)
         new_digests = {
             f"method {name}": method.code_digest
             for name, method in REGISTERED_METHODS.items()
             if method is not methods.get(name)
         } | {
-            f"reward {name}": compute_code_digest(reward)
-            for name, reward in REGISTERED_REWARDS.items()
-            if reward is not rewards.get(name)
+            key: compute_code_digest(function)
+            for key, function in REGISTERED_FUNCTIONS.items()
+            if function is not functions.get(key)
         }
         for name, digest in new_digests.items():
             if digests.setdefault(name, digest) != digest:

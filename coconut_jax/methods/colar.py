@@ -31,10 +31,10 @@ from coconut_jax.thinking.context import ExampleSeeds, HiddenState, Patch, Slot,
 from coconut_jax.thinking.parallel import think_in_parallel
 from coconut_jax.thinking.rollout import Rollout, read_text
 from coconut_jax.thinking.thinker import (
-    DensityThinker,
     Lesson,
     Term,
     Terms,
+    Thinker,
     compute_cross_entropy,
     replace_loss,
     text_loss,
@@ -69,7 +69,7 @@ class Options:
     head_width: int = 2048
     """The hidden size of the Gaussian head. Under tiny and small, the default is 128."""
     thought_loss: Literal["mse", "nll"] = "mse"
-    """mse shrinks the head's variance. nll keeps it, which GRPO needs for exploration."""
+    """mse shrinks the head's variance. nll keeps it, so that samples differ."""
     nll_beta: float = 1.0
     """nll weights each dimension by (2 * variance) ** nll_beta. With 0, it is the authors' loss."""
 
@@ -159,10 +159,11 @@ class GaussianHead(nn.Module):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GaussianThinker(DensityThinker):
+class GaussianThinker(Thinker):
     head_width: int
 
     keeps_last_thought: ClassVar[bool] = False
+    is_stochastic: ClassVar[bool] = True
 
     def initial_params(self, architecture: Architecture, backbone: Params, key: Array) -> Params:
         head = GaussianHead(self.head_width).init(key, jnp.zeros(architecture.width))["params"]
@@ -205,7 +206,7 @@ class GaussianThinker(DensityThinker):
     def compute_thought_log_probs(
         self, params: Params, hidden: Thoughts, thoughts: Thoughts
     ) -> Float[Array, "batch thought"]:
-        """Returns the mean over the width. With the sum, GRPO's ratio would overflow."""
+        """Returns each log-density as a mean over the width. A ratio of sums would overflow."""
         mean, log_std = self.predict_gaussian(params, hidden)
         scaled = thoughts / params["embedding_std"]
         return jax.scipy.stats.norm.logpdf(scaled, mean, jnp.exp(log_std)).mean(-1)

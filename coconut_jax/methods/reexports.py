@@ -1,4 +1,4 @@
-"""The public names of `coconut_jax.methods` that lower layers define.
+"""The public names of `coconut_jax.methods` that other packages define.
 
 __init__.pyi can import only from modules of its own package.
 """
@@ -7,6 +7,8 @@ __init__.pyi can import only from modules of its own package.
 from coconut_jax.data.example import Example
 from coconut_jax.model.architecture import Architecture
 from coconut_jax.model.transformer import Params, Transformer
+from coconut_jax.rl.algorithms import register_advantage, register_objective
+from coconut_jax.rl.rewards import register_reward
 from coconut_jax.runtime.errors import CoconutError
 from coconut_jax.thinking.context import Patch, Slot
 from coconut_jax.thinking.parallel import think_in_parallel

@@ -14,6 +14,7 @@ from coconut_jax.runtime.flags import MAX_SEED, Flags, define_flag
 RECIPES = ("prosqa", "gsm8k", "multiplication")
 MAX_STAGE = 200
 MAX_THOUGHTS = 1000
+SOURCE_RUN_KEY = "policy"  # The name of `Settings.source_run` in config.json.
 # Some presets enable these, and the value None disables them.
 NULLABLE_SETTINGS = ("advance_at", "closing_epochs", "clip_norm")
 # These settings decide when a curriculum stage ends, and which other levels it mixes in.
@@ -28,8 +29,8 @@ CURRICULUM_SETTINGS = SCHEDULE_SETTINGS.union(
 )
 
 
-class PolicySource(NamedTuple):
-    """What a reinforcement learning run keeps of the run whose model it continues.
+class SourceRun(NamedTuple):
+    """What a run keeps of the run that it continues.
 
     These values rebuild that run's layout and thinker, even after its directory is deleted.
     """
@@ -171,7 +172,7 @@ class Settings(Flags):
 
     toy_data: bool = False  # Whether generated data sets are the small toy versions.
     imported: bool = False  # Whether the weights came from `import`, and not from training.
-    policy: PolicySource | None = None  # Set only in reinforcement learning.
+    source_run: SourceRun | None = None  # Set if the method continues a run.
     # The values of the method's own options, by name.
     options: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
 
@@ -191,17 +192,17 @@ class Settings(Flags):
     def to_record(self) -> dict[str, Any]:
         """Returns the entries "settings" and "properties" of config.json."""
         properties: dict[str, Any] = {"toy_data": self.toy_data, "imported": self.imported}
-        if self.policy:
-            properties["policy"] = self.policy._asdict() | self.policy.settings.to_record()
+        if source := self.source_run:
+            properties[SOURCE_RUN_KEY] = source._asdict() | source.settings.to_record()
         return {"settings": self.to_dict(), "properties": properties}
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "Settings":
         """The inverse of `to_record`."""
         properties = dict(record["properties"])
-        if policy := properties.get("policy"):
-            sizes = (policy[name] for name in PolicySource._fields[1:])
-            properties["policy"] = PolicySource(cls.from_record(policy), *sizes)
+        if source := properties.pop(SOURCE_RUN_KEY, None):
+            sizes = (source[name] for name in SourceRun._fields[1:])
+            properties["source_run"] = SourceRun(cls.from_record(source), *sizes)
         return cls(**properties).update(record["settings"])
 
     def update(self, values: dict[str, Any]) -> "Settings":
@@ -209,6 +210,11 @@ class Settings(Flags):
         fields = {name: value for name, value in values.items() if name in vars(self)}
         options = {name: value for name, value in values.items() if name not in fields}
         return dataclasses.replace(self, **fields, options=self.options | options)
+
+    @property
+    def thinker_settings(self) -> "Settings":
+        """The settings that define the thinker and its layout: those of any `source_run`."""
+        return self.source_run.settings if self.source_run else self
 
     @property
     def total_thoughts(self) -> int:

@@ -1,13 +1,16 @@
 """A stage: a span of training with one layout of the examples and one loss."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from coconut_jax.thinking.thinker import COCONUT, Thinker
 from coconut_jax.tokens.corpus import Corpus, LayoutFunction, PerExample
 from coconut_jax.tokens.layout import Layout
+
+if TYPE_CHECKING:
+    from coconut_jax.training.update_rule import UpdateRule
 
 
 class Proofs(int):
@@ -50,6 +53,7 @@ class Stage:
         is_curriculum_stage: Whether stage mixing and `advance_at` apply.
         resets: When the optimizer is reset: at each "epoch", as the "stage" begins, or "never".
         cot: Whether a cot run that is passed as `init_from` replaces this stage.
+        update: Builds the train step. By default, that is one optimizer step on the thinker's loss.
     """
 
     layout: LayoutFunction
@@ -59,6 +63,7 @@ class Stage:
     is_curriculum_stage: bool = False
     resets: str = "never"
     cot: bool = False
+    update: "UpdateRule | None" = None
 
     def draw(self, example_count: int, rng: np.random.Generator) -> PerExample:
         """Returns a random integer for each example in an epoch, which is passed to `vary`."""

@@ -37,8 +37,8 @@ class Config:
         explicit_settings: The names of the settings and options that flags have set.
         vocabulary_digest: A digest of the tokenizer's vocabulary, if it is known.
         code_digests: The result of `compute_code_digests`.
-        metadata_fingerprint: For a user's reward, a digest of the training examples' graphs and
-            extra fields, which it can read.
+        metadata_fingerprint: A digest of the training examples' graphs and extra fields, if a
+            user's function can read them.
     """
 
     settings: Settings

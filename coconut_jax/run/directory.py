@@ -17,7 +17,7 @@ from coconut_jax.run import migrate, splits
 from coconut_jax.run.config import Config
 from coconut_jax.run.results import Results
 from coconut_jax.run.trained_on import TrainingHashes
-from coconut_jax.run.user_code import CodeDigests, has_custom_reward
+from coconut_jax.run.user_code import CodeDigests, reads_extra_fields
 from coconut_jax.runtime import hosts, storage
 from coconut_jax.runtime.console import log_message
 from coconut_jax.runtime.errors import CoconutError, summarize_error
@@ -69,8 +69,9 @@ class RunDirectory:
         def copy_files() -> None:
             target.rmtree(missing_ok=True)  # An interrupted copy may have left some files.
             parts = self.checkpoints, self.data, self.path / "predictions", self.tensorboard
+            outputs = *self.path.glob("curves.*"), *self.path.glob("*.jsonl"), self.results
             # The configs are copied last, since `exists` treats a directory with one as a run.
-            for path in (*parts, *self.path.glob("curves.*"), self.metrics, self.results, *configs):
+            for path in (*parts, *outputs, *configs):
                 storage.copy_tree(path, target / path.name, link=True)
 
         if not hosts.reduce_max(RunDirectory(target).config.exists()):
@@ -146,8 +147,8 @@ class RunDirectory:
                 content = splits.encode_held_out_split(examples[split])
                 storage.write_atomically(self.get_split_path(split), content)
             if "train" in examples:
-                # Unused fields may be private, so they are stored only if a reward can read them.
-                has_extra_fields = has_custom_reward(self.read_config().settings.to_dict())
+                # Unused fields may be private, so they are stored only if user code can read them.
+                has_extra_fields = reads_extra_fields(self.read_config().settings.to_dict())
                 table = splits.encode_training_split(
                     examples["train"], source_digest, has_extra_fields
                 )

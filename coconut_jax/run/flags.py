@@ -10,9 +10,8 @@ from coconut_jax.data.options import DataOptions
 from coconut_jax.data.sources import Source, open_source
 from coconut_jax.data.table import count_steps
 from coconut_jax.data.tasks.named import get_resampler
-from coconut_jax.methods import grpo
-from coconut_jax.methods.catalog import BUILT_IN_METHODS
-from coconut_jax.methods.settings import RECIPES, PolicySource, Settings
+from coconut_jax.methods.catalog import BUILT_IN_METHODS, find_method
+from coconut_jax.methods.settings import RECIPES, Settings, SourceRun
 from coconut_jax.model import factory
 from coconut_jax.run.config import Config
 from coconut_jax.run.inheritance import inherit_flags
@@ -78,17 +77,18 @@ class RunFlags:
         self,
         training: Sequence[Example],
         stored: Config | None = None,
-        policy: PolicySource | None = None,
+        source_run: SourceRun | None = None,
     ) -> Settings:
         """Returns the settings for the `training` examples.
 
         A `stored` run keeps each setting that no flag has set, either now or when it began. So it
-        resumes with its own recipe, even if the defaults have changed. `policy` is for a
-        reinforcement learning run.
+        resumes with its own recipe, even if the defaults have changed. `source_run` is for a
+        method that continues a run.
         """
         values, dataset = dict(self.values), str(self.dataset)
-        if policy and not stored:
-            values = grpo.choose_defaults(policy, self.preset) | values
+        choose_defaults = find_method(self.provisional_settings.method).choose_source_defaults
+        if source_run and choose_defaults and not stored:
+            values = {**choose_defaults(source_run, self.preset), **values}
         values["dtype"] = self._choose_dtype(stored)
         if get_preset(self.preset) is PAPER:
             values["recipe"] = self._choose_recipe(training, stored)
@@ -99,7 +99,7 @@ class RunFlags:
             self._require_effect(
                 settings, resolve_settings(self.preset, dataset, steps, **used_values)
             )
-            return dataclasses.replace(settings, policy=policy)
+            return dataclasses.replace(settings, source_run=source_run)
         if (settings.method, settings.preset) != (stored.settings.method, stored.settings.preset):
             return settings
         names = {*used_values, *stored.explicit_settings, *IDENTIFYING_SETTINGS}
@@ -171,7 +171,7 @@ class RunFlags:
 
 def require_steps(settings: Settings, training: Sequence[Example]) -> None:
     """Refuses a method that learns from reasoning steps, if no `training` example has any."""
-    if settings.policy:
+    if settings.source_run:
         return
     if not any(example.steps for example in training) and needs_steps(settings):
         others = [name for name in BUILT_IN_METHODS if not needs_steps(Settings(method=name))]

@@ -36,7 +36,7 @@ def choose_method_and_preset(
     elif source and RunDirectory(source).exists():
         settings = RunDirectory(source).read_config().settings
         preset = preset or (settings.preset if settings.preset in PRESETS else "paper")
-        if (source_method := _get_method_settings(settings).method) not in BACKBONE_METHODS:
+        if (source_method := settings.thinker_settings.method) not in BACKBONE_METHODS:
             method = method or source_method
     return method or Settings.method, preset
 
@@ -57,7 +57,7 @@ def inherit_flags(
         if not stored and flags.get("convolution_width", size) != size:
             raise CoconutError(f"--init_from has --convolution_width={size}. Drop the flag.")
         inherited["convolution_width"] = size
-    if flags.get("method", Settings.method) == _get_method_settings(source.settings).method:
+    if flags.get("method", Settings.method) == source.settings.thinker_settings.method:
         inherited |= _select_method_settings(source, flags, preset, dataset)
     elif source.settings.method not in BACKBONE_METHODS:  # Another method has its own defaults.
         names = {*THOUGHT_SETTINGS, "max_stage"}.intersection(source.explicit_settings)
@@ -67,11 +67,6 @@ def inherit_flags(
     inherited = {name: value for name, value in inherited.items() if value is not None}
     used = select_used_flags(preset, dataset, inherited | dict(flags))
     return {name: used[name] for name in inherited if name in used} | dict(flags)
-
-
-def _get_method_settings(settings: Settings) -> Settings:
-    """Returns the settings that define the thinker: for reinforcement learning, the policy's."""
-    return settings.policy.settings if settings.policy else settings
 
 
 def _select_backbone_settings(source: Config, flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -93,12 +88,12 @@ def _select_method_settings(
     source: Config, flags: Mapping[str, Any], preset: str, dataset: str
 ) -> dict[str, Any]:
     """Returns the options and the thought settings of `source`, for a run of the same method."""
-    settings = _get_method_settings(source.settings)
+    settings = source.settings.thinker_settings
     option_names = find_method(settings.method).option_types.keys() - IMPORT_ONLY_OPTIONS
     inherited = {name: value for name, value in settings.options.items() if name in option_names}
     inherited |= {name: getattr(settings, name) for name in THOUGHT_SETTINGS}
     # Otherwise `max_stage` was fitted to the data, and is fitted to the new data.
-    if "max_stage" in source.explicit_settings or settings.imported or source.settings.policy:
+    if "max_stage" in source.explicit_settings or settings.imported or source.settings.source_run:
         inherited["max_stage"] = settings.max_stage
     if settings.imported and resolve_settings(preset, dataset, **flags).chain_thoughts:
         inherited["chain_thoughts"] = settings.total_thoughts

@@ -9,8 +9,8 @@ from coconut_jax.model.weights.backbone import Backbone
 from coconut_jax.run.saved import SavedRun
 from coconut_jax.runtime import sharding
 from coconut_jax.runtime.console import log_message
-from coconut_jax.thinking.exploration import REFERENCE, VALUE_FACTORS
 from coconut_jax.thinking.thinker import Thinker
+from coconut_jax.thinking.wrapper import unwrap_params
 
 LISTED_NAME_COUNT = 8
 
@@ -51,9 +51,12 @@ def transfer_weights(
     new |= {path: x for path, x in old.items() if path in new and x.shape == new[path].shape}
 
     loaded_ids = set(map(id, new.values())) & set(map(id, old.values()))
-    for description, weights in ("Not in that run, so initialized", new), ("Not loaded", old):
-        paths = [path for path, x in weights.items() if id(x) not in loaded_ids]
-        paths = [path for path in paths if path[0] not in (REFERENCE, VALUE_FACTORS)]  # Derived.
+    for description, owner, weights in (
+        ("Not in that run, so initialized", thinker, new),
+        ("Not loaded", earlier.thinker, old),
+    ):
+        own_weights = unwrap_params(owner, traverse_util.unflatten_dict(weights))
+        paths = [p for p, x in weights.items() if id(x) not in loaded_ids and p[0] in own_weights]
         names = list(dict.fromkeys(path[0] for path in paths if not lora.is_adapter(path)))
         if names:
             log_message(

@@ -34,6 +34,7 @@ from coconut_jax.runtime.signals import SignalHandler
 from coconut_jax.training.optimizer import compute_learning_rate
 from coconut_jax.training.stage_compiler import CompiledStage, StageCompiler
 from coconut_jax.training.train_step import StepMetrics, TrainState
+from coconut_jax.training.update_rule import get_update_rule
 
 CHECKPOINT_INTERVAL_SECONDS = 600  # It bounds the work that a killed process loses.
 
@@ -176,10 +177,12 @@ class Loop:
             self.directory.checkpoints, has_adapters=self.config.architecture.lora_rank > 0
         )
         trace_directory = self.directory.tensorboard if self.limits.profile else None
+        rules = map(get_update_rule, self.config.curriculum.stages)
+        log_names = {name for rule in rules for name in rule.log_names}
         with (
             self._signals.install(),
             contextlib.closing(
-                MetricsWriter(self.directory, progress, self.callbacks)
+                MetricsWriter(self.directory, progress, self.callbacks, log_names)
             ) as self._metrics_writer,
             contextlib.closing(Profiler(trace_directory)) as self._profiler,
             create_progress_bar(
@@ -289,6 +292,8 @@ class Loop:
         values = {"loss": loss, **terms, "grad_norm": grad_norm, "learning_rate": learning_rate}
         values |= {name: float(value) for name, value in metrics.method_metrics.items()}
         self._metrics_writer.write("update", step, stage=stage, **values)
+        for name, records in metrics.logs.items():
+            self._metrics_writer.append(name, ({"step": step, "stage": stage} | x for x in records))
         self._progress_bar.set_description(
             f"stage {stage}/{self.config.curriculum.last_stage}", False
         )

@@ -27,6 +27,13 @@ FORMAT_2_OPTIONS = {
 }
 # The options that a stored run may lack, with the values that reproduce its recipe.
 ADDED_OPTIONS: dict[str, Record] = {"colar": {"nll_beta": 0.0}, "grpo": {"kl_reduction": "batch"}}
+# The options that another has replaced, with its name and its value for each of theirs.
+REPLACED_OPTIONS: dict[str, dict[str, tuple[str, dict[Any, str]]]] = {
+    "grpo": {
+        "normalize_advantages": ("advantage", {False: "dr_grpo", True: "grpo"}),
+        "token_reduction": ("objective", {"sum": "dr_grpo", "mean": "grpo"}),
+    }
+}
 
 
 def migrate_config(record: Record, path: object) -> Record:
@@ -35,7 +42,10 @@ def migrate_config(record: Record, path: object) -> Record:
         raise CoconutError(f"{path} has format {record['format']}. Upgrade coconut-jax to open it.")
     for migrate in (_migrate_from_format_1, _migrate_from_format_2)[record["format"] - 1 :]:
         record = migrate(record)
-    settings = record["settings"]
+    settings = dict(record["settings"])
+    for old_name, (name, values) in REPLACED_OPTIONS.get(settings["method"], {}).items():
+        if old_name in settings:
+            settings[name] = values[settings.pop(old_name)]
     return record | {"settings": ADDED_OPTIONS.get(settings["method"], {}) | settings}
 
 

@@ -112,7 +112,7 @@ class Model:
             temperature: With the sampler "thoughts", the standard deviation of the noise on each
                 thought. With the others, the sampling temperature of the text. By default, 0.6.
             sampler: "thoughts", "text", "policy" for a stochastic method's own randomness, or
-                "exploration" for that of grpo. By default, the first that the method has of
+                "exploration" for that of its training. By default, the first that the method has of
                 "policy", "thoughts" and "text".
             seed: Seeds the samples.
             soft_tokens: A `cot` or `coconut` model thinks in mixtures of this many tokens.

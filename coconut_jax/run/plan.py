@@ -32,9 +32,9 @@ from coconut_jax.tokens.layout import require_fits_context
 from coconut_jax.tokens.tokenizer import Tokenizer
 from coconut_jax.training import memory
 from coconut_jax.training.epochs import EpochLoader
-from coconut_jax.training.policy_step import PolicyTask
 from coconut_jax.training.resampling import ResampledExamples
 from coconut_jax.training.stage_compiler import StageCompiler
+from coconut_jax.training.update_rule import Task
 
 # The limit on the examples in all epochs, since a stage's batches are computed before it begins.
 MAX_TOTAL_EXAMPLES = 10**9
@@ -88,8 +88,8 @@ class Plan:
     ) -> "Plan":
         """Tokenizes the data, and refuses a run that cannot be trained."""
         dataset, splits = str(flags.dataset), dict(data.splits)
-        # A reward needs the text of its example, so reinforcement learning does not resample.
-        resampler = None if settings.policy else get_resampler(dataset)
+        # A run that continues another may score replies, which needs each example's text.
+        resampler = None if settings.source_run else get_resampler(dataset)
         if resampler:  # Each pass over the data is resampled separately.
             splits["train"] = list(splits["train"]) * settings.count_passes(len(splits["train"]))
         corpora = {
@@ -148,13 +148,11 @@ class Plan:
         """
         dtype = dtype or factory.choose_dtype(self.config.settings.dtype)
         architecture, thinker = self.config.architecture, self.config.curriculum.stages[0].thinker
-        policy_task = self.config.settings.policy and PolicyTask(
+        task = Task(
             self.data.splits["train"], choose_scorer(self.config.dataset), self.config.decode_limit
         )
         with devices.shard_if_large(memory.estimate_state_bytes(architecture, thinker), mesh):
-            yield StageCompiler(
-                self.loader, architecture, micro_batch_size, remat, dtype, policy_task
-            )
+            yield StageCompiler(self.loader, architecture, micro_batch_size, remat, dtype, task)
 
     def log_summary(self, compiler: StageCompiler) -> None:
         config, dtype = self.config, compiler.model.dtype

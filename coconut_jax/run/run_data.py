@@ -18,7 +18,7 @@ from coconut_jax.data.table import ExampleTable
 from coconut_jax.data.tasks.named import NAMED_DATASETS
 from coconut_jax.run.directory import RunDirectory
 from coconut_jax.run.flags import RunFlags
-from coconut_jax.run.user_code import has_custom_reward
+from coconut_jax.run.user_code import reads_extra_fields
 from coconut_jax.runtime import data_cache, hosts
 from coconut_jax.runtime.console import log_message, record_messages
 from coconut_jax.runtime.errors import CoconutError
@@ -28,7 +28,7 @@ from coconut_jax.training.presets import get_preset
 class RunData(NamedTuple):
     """A run's examples, fingerprints and question hashes by split, and its source's digest.
 
-    `metadata_fingerprint` is set only for a user's reward, which can read the extra fields.
+    `metadata_fingerprint` is set only if a user's function can read the extra fields.
     """
 
     splits: Mapping[str, Sequence[Example]]
@@ -59,7 +59,7 @@ def read_run_data(flags: RunFlags, directory: RunDirectory | None = None) -> Run
     """
     digest = _compute_digest(flags)
     data = (directory and _read_stored_copy(directory, digest)) or _read_dataset(flags, digest)
-    if not has_custom_reward(flags.values):
+    if not reads_extra_fields(flags.values):
         return data
     if _lacks_extra_fields(data):  # They are taken from the source, if it is still read as it was.
         with contextlib.suppress(CoconutError):

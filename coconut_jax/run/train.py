@@ -8,7 +8,7 @@ from typing import Any
 
 from coconut_jax.data.memory import AnyDataset, Dataset, to_dataset
 from coconut_jax.inference.scoring import choose_scorer
-from coconut_jax.methods.catalog import REINFORCEMENT_METHODS
+from coconut_jax.methods.catalog import find_method
 from coconut_jax.methods.settings import Settings
 from coconut_jax.run import checkpoints, notes
 from coconut_jax.run.checkpoints import Progress
@@ -23,18 +23,19 @@ from coconut_jax.run.logging.timing import RunTimer
 from coconut_jax.run.loop import Limits, Loop
 from coconut_jax.run.model import Model
 from coconut_jax.run.plan import Plan
-from coconut_jax.run.policy import inherit_arguments
 from coconut_jax.run.questions import HeldOutQuestions
 from coconut_jax.run.results import Results, drop_extra_fields
 from coconut_jax.run.run_data import read_run_data
 from coconut_jax.run.saved import SavedRun
+from coconut_jax.run.source_run import inherit_arguments
 from coconut_jax.run.user_code import compute_code_digests, require_same_code
 from coconut_jax.runtime import devices, hosts, plotting, storage
 from coconut_jax.runtime.console import log_message
 from coconut_jax.runtime.errors import CoconutError
-from coconut_jax.runtime.flags import require_in_range
+from coconut_jax.runtime.flags import check_type, require_in_range
 from coconut_jax.runtime.public import public_api
 from coconut_jax.training import memory
+from coconut_jax.training.update_rule import get_update_rule
 
 PRESET_DESCRIPTIONS = {
     "tiny": "It trains a small model from scratch, and its accuracy is not the paper's. "
@@ -68,8 +69,8 @@ def train(
 
     Args:
         dataset: A name, a file or a directory. Or examples in memory: a list of dictionaries, a
-            Hugging Face data set, or a dictionary with either for each split. For grpo, it is by
-            default that of `init_from`.
+            Hugging Face data set, or a dictionary with either for each split. A method that
+            continues the run `init_from` takes that run's by default.
         workdir: The run directory. By default, one under runs/.
         preset: "paper", "small" or "tiny". By default, that of `init_from`, or else "tiny" on a CPU
             and "paper" elsewhere.
@@ -105,9 +106,12 @@ def train(
     if wandb:
         callbacks.append(WeightsAndBiases(wandb))
     with devices.use_mesh(mesh):
-        policy = None
-        if flags.get("method") in REINFORCEMENT_METHODS:
-            dataset, preset, flags, policy = inherit_arguments(dataset, preset, flags, workdir)
+        source_run = None
+        if (
+            flags.get("method")
+            and find_method(check_type("method", flags["method"], str)).continues_run
+        ):
+            dataset, preset, flags, source_run = inherit_arguments(dataset, preset, flags, workdir)
         if dataset is None:
             raise CoconutError("train needs --dataset. See train --help.")
         flags["method"], chosen_preset = choose_method_and_preset(flags, preset, workdir)
@@ -118,7 +122,7 @@ def train(
         run_flags = RunFlags.create(dataset, preset_name, flags, stored)
         _log_preset(preset_name, is_default=chosen_preset is None, is_inherited=preset is None)
         data = read_run_data(run_flags, directory if stored else None)
-        settings = run_flags.resolve(data.splits["train"], stored, policy)
+        settings = run_flags.resolve(data.splits["train"], stored, source_run)
         if stored:
             directory, stored = _select_version(directory, stored, settings.epochs)
             stored.require_same_run(
@@ -249,7 +253,8 @@ def _write_curves(
         if not results["complete"]:
             metrics.append({"step": results["steps"], **select_validation_metrics(results)})
         title = f"{results['method']} on {results['title']}, preset {results['preset']}"
-        figure = plot_curves(metrics, held_out.validation_baseline, title)
+        rule = get_update_rule(directory.read_config().curriculum.stages[-1])
+        figure = plot_curves(metrics, held_out.validation_baseline, title, rule.plotted_metric)
         # A file that an earlier command wrote in another format would be stale.
         existing = [
             x for x in plotting.METADATA_BY_FORMAT if (directory.path / f"curves.{x}").exists()

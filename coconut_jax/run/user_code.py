@@ -5,12 +5,10 @@ import contextvars
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from coconut_jax.methods.catalog import REINFORCEMENT_METHODS, find_method
-from coconut_jax.methods.rewards import DEFAULT_REWARD, REGISTERED_REWARDS
+from coconut_jax.methods.catalog import find_method
 from coconut_jax.methods.settings import Settings
 from coconut_jax.runtime.console import log_message
 from coconut_jax.runtime.errors import CoconutError
-from coconut_jax.runtime.source_code import compute_code_digest
 
 # By a key such as "method gaussian". None for built-in code, and if the source is not available.
 CodeDigests = dict[str, str | None]
@@ -20,7 +18,7 @@ _allows_changed_code = contextvars.ContextVar("allows_changed_code", default=Fal
 
 @contextlib.contextmanager
 def allow_changed_code() -> Iterator[None]:
-    """Accepts runs whose method or reward has been edited, inside the `with` block.
+    """Accepts runs whose registered code has been edited, inside the `with` block.
 
     `train` then stores the digest of the new code in the run, and scores the run again.
 
@@ -35,23 +33,24 @@ def allow_changed_code() -> Iterator[None]:
         _allows_changed_code.reset(token)
 
 
-def has_custom_reward(flags: Mapping[str, Any]) -> bool:
-    """Returns whether `flags` select reinforcement learning with a user's reward."""
-    is_reinforcement = flags.get("method") in REINFORCEMENT_METHODS
-    return is_reinforcement and flags.get("reward") not in (None, DEFAULT_REWARD)
+def reads_extra_fields(flags: Mapping[str, Any]) -> bool:
+    """Returns whether `flags` select a user's function that receives the training examples."""
+    return find_method(flags.get("method") or Settings.method).reads_extra_fields(flags)
 
 
 def get_method_digest(settings: Settings) -> CodeDigests:
     """Returns the digest of the method that defines the run's model."""
-    method = find_method(settings.policy.settings.method if settings.policy else settings.method)
+    method = find_method(settings.thinker_settings.method)
     return {f"method {method.name}": method.code_digest}
 
 
 def compute_code_digests(settings: Settings) -> CodeDigests:
-    """Returns the digests of all code that training depends on: the method's and the reward's."""
-    digests = get_method_digest(settings)
-    if settings.policy and (name := settings.options.get("reward")) in REGISTERED_REWARDS:
-        digests[f"reward {name}"] = compute_code_digest(REGISTERED_REWARDS[str(name)])
+    """Returns the digests of all code that training depends on: methods and functions."""
+    digests, method = get_method_digest(settings), find_method(settings.method)
+    if method.code_digest:  # It may continue the run of another method.
+        digests[f"method {method.name}"] = method.code_digest
+    for functions in method.function_options:
+        digests |= functions.compute_digests(settings.options[functions.option])
     return digests
 
 

@@ -16,7 +16,7 @@ from coconut_jax.model.architecture import Architecture
 from coconut_jax.model.ops.packing import gather_tokens
 from coconut_jax.model.transformer import Params, Transformer, is_backbone_name
 from coconut_jax.runtime.errors import CoconutError
-from coconut_jax.thinking.context import ExampleSeeds, HiddenState, Patch, Slot, Thoughts
+from coconut_jax.thinking.context import ExampleSeeds, HiddenState, Patch, Slot
 from coconut_jax.thinking.halting import HaltingRule
 from coconut_jax.thinking.rollout import Rollout, read_joined_rows, read_text, think
 from coconut_jax.tokens.batching import Batch, Prompt
@@ -33,12 +33,6 @@ class Metric(NamedTuple):
     """A value that is logged, but not added to the loss. It is summed over micro-batches too."""
 
     value: Float[Array, ""]
-
-
-class Output(NamedTuple):
-    """Arrays that a loss returns to the train step. They are stacked over the micro-batches."""
-
-    value: Any
 
 
 class Totals(NamedTuple):
@@ -103,7 +97,7 @@ class Lesson:
         return {"text": Term(losses.sum() / self.totals.tokens)}
 
 
-Terms = dict[str, Term | Metric | Output]
+Terms = dict[str, Term | Metric]
 Loss = Callable[[Lesson], Terms]
 
 
@@ -278,19 +272,6 @@ class Thinker:
     def get_export_config(self, params: Params, latent: int) -> dict[str, Any]:
         """Returns the entries `pause` and `stop` of an export's config.json, if it has them."""
         return {}
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class DensityThinker(Thinker):
-    """A thinker whose sampled thoughts have a probability density, which GRPO then optimizes."""
-
-    is_stochastic: ClassVar[bool] = True
-
-    def compute_thought_log_probs(
-        self, params: Params, hidden: Thoughts, thoughts: Thoughts
-    ) -> Float[Array, "batch thought"]:
-        """Returns the log-density of each of `thoughts`, given the state that it was made from."""
-        raise NotImplementedError
 
 
 COCONUT = Thinker()

@@ -73,7 +73,6 @@ class Batch(NamedTuple):
         real: The row mask: true for an example, and false for an `EMPTY_ROW` that pads the batch.
         row_index: Each row's index in its update, which seeds its dropout.
         joined: If no row has thoughts, each row's input tokens as one sequence.
-        experience: In reinforcement learning, what was recorded when each row was sampled.
     """
 
     prompt: Prompt
@@ -83,7 +82,6 @@ class Batch(NamedTuple):
     real: Bool[Tensor, " batch"]
     row_index: Int[Tensor, " batch"]
     joined: View | None = None
-    experience: Any = None
 
     def view(self, name: str) -> View:
         """Returns the auxiliary sequences `name`. They are empty if the layout lacks that view."""

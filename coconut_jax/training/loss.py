@@ -1,5 +1,6 @@
 """The loss of one update and its gradient, accumulated over micro-batches."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +16,6 @@ from coconut_jax.thinking.thinker import (
     COCONUT,
     Lesson,
     Metric,
-    Output,
     Term,
     Thinker,
     Totals,
@@ -25,7 +25,6 @@ from coconut_jax.tokens.batching import Batch
 
 Scalar = Float[Array, ""]
 Scalars = dict[str, Scalar]
-Outputs = dict[str, Any]
 Seed = UInt32[Array, ""] | None  # None turns dropout off.
 
 # The other keys in the lines of metrics.jsonl, which a `Metric` cannot have as its name.
@@ -33,12 +32,20 @@ RESERVED_NAMES = ("step", "stage", "loss", "grad_norm", "learning_rate")
 RESERVED_PREFIXES = ("loss_", "validation_")
 
 
+class LossOutput(NamedTuple):
+    """The result for one micro-batch. Terms and metrics are summed, and `outputs` are stacked."""
+
+    terms: dict[str, Term]
+    metrics: Scalars
+    outputs: Any = None
+
+
 class Gradient(NamedTuple):
     loss: Scalar  # The weighted sum of the terms.
     terms: Scalars  # Without their weights.
     grads: Params  # With respect to the parameters that the thinker trains.
     metrics: Scalars
-    outputs: Outputs  # Their leading axis is the micro-batch.
+    outputs: Any  # Their leading axis is the micro-batch.
 
 
 def compute_loss_and_grad(
@@ -54,39 +61,53 @@ def compute_loss_and_grad(
     The leading axis of `batches` is the micro-batch.
     """
     totals = Totals.from_batches(batches)
+
+    def compute_loss(params: Params, batch: Batch) -> LossOutput:
+        seeds = fold_in_optional(seed, batch.row_index)
+        lesson = Lesson(thinker, model, params, batch, seeds, totals, step)
+        terms, metrics = _split_loss_output(thinker.loss(lesson))
+        return LossOutput(terms, metrics)
+
+    return accumulate_gradient(compute_loss, model, thinker, params, batches)
+
+
+def accumulate_gradient[B](
+    compute_loss: Callable[[Params, B], LossOutput],
+    model: Transformer,
+    thinker: Thinker,
+    params: Params,
+    batches: B,
+) -> Gradient:
+    """Sums the gradient of `compute_loss` over the leading axis of the arrays in `batches`."""
     trained_params = select_trained_params(thinker, model.architecture, params)
 
-    def compute_loss(trained: Params, batch: Batch) -> tuple[Scalar, tuple]:
-        seeds = fold_in_optional(seed, batch.row_index)
-        lesson = Lesson(thinker, model, merge_params(params, trained), batch, seeds, totals, step)
-        terms, metrics, outputs = _split_loss_output(thinker.loss(lesson))
+    def sum_terms(trained: Params, batch: B) -> tuple[Scalar, tuple]:
+        terms, metrics, outputs = compute_loss(merge_params(params, trained), batch)
         loss = jnp.stack([term.weight * term.value for term in terms.values()]).sum()
         return loss, ({name: term.value for name, term in terms.items()}, metrics, outputs)
 
     @jax.jit  # So that it is traced once.
-    def compute_micro_batch(batch: Batch) -> Gradient:
-        compute = jax.value_and_grad(compute_loss, has_aux=True)
+    def compute_micro_batch(batch: B) -> Gradient:
+        compute = jax.value_and_grad(sum_terms, has_aux=True)
         (loss, (terms, metrics, outputs)), grads = compute(trained_params, batch)
         return Gradient(loss, terms, grads, metrics, outputs)
 
-    def accumulate_micro_batch(total: Gradient, batch: Batch) -> tuple[Gradient, Outputs]:
+    def accumulate_micro_batch(total: Gradient, batch: B) -> tuple[Gradient, Any]:
         gradient = compute_micro_batch(batch)
-        return optax.tree.add(total, gradient._replace(outputs={})), gradient.outputs
+        return optax.tree.add(total, gradient._replace(outputs=None)), gradient.outputs
 
     first_batch = jax.tree.map(lambda x: x[0], batches)
-    if len(batches.text) == 1:  # This avoids a second copy of the gradient.
+    if len(jax.tree.leaves(batches)[0]) == 1:  # This avoids a second copy of the gradient.
         gradient = compute_micro_batch(first_batch)
         return gradient._replace(outputs=jax.tree.map(lambda x: x[None], gradient.outputs))
-    shapes = jax.eval_shape(compute_micro_batch, first_batch)._replace(outputs={})
+    shapes = jax.eval_shape(compute_micro_batch, first_batch)._replace(outputs=None)
     total, outputs = jax.lax.scan(accumulate_micro_batch, optax.tree.zeros_like(shapes), batches)
     return total._replace(outputs=outputs)
 
 
-def _split_loss_output(output: Any) -> tuple[dict[str, Term], Scalars, Outputs]:
-    """Validates a loss function's result, and returns its terms, metrics and outputs."""
+def _split_loss_output(output: Any) -> tuple[dict[str, Term], Scalars]:
+    """Validates a loss function's result, and returns its terms and metrics."""
     entries = dict(output) if isinstance(output, dict) else {}
-    output_names = [name for name, entry in entries.items() if isinstance(entry, Output)]
-    outputs = {name: entries.pop(name).value for name in output_names}
     terms = {name: entry for name, entry in entries.items() if isinstance(entry, Term)}
     metrics = {name: entry for name, entry in entries.items() if isinstance(entry, Metric)}
     if not terms or len(terms) + len(metrics) < len(entries):
@@ -101,4 +122,4 @@ def _split_loss_output(output: Any) -> tuple[dict[str, Term], Scalars, Outputs]:
         if name in metrics and (name in RESERVED_NAMES or name.startswith(RESERVED_PREFIXES)):
             raise CoconutError(f"metrics.jsonl already uses the name {name!r}. Rename the Metric.")
     values = {name: jnp.asarray(metric.value, jnp.float32) for name, metric in metrics.items()}
-    return terms, values, outputs
+    return terms, values

@@ -19,8 +19,8 @@ from coconut_jax.training import memory
 from coconut_jax.training.epochs import EpochLoader
 from coconut_jax.training.memory import MemoryPlan, MemoryUse
 from coconut_jax.training.optimizer import make_optimizer
-from coconut_jax.training.policy_step import PolicyStep, PolicyTask
 from coconut_jax.training.train_step import TrainStep
+from coconut_jax.training.update_rule import Task, UpdateRule, get_update_rule
 
 
 class CompiledStage(NamedTuple):
@@ -68,7 +68,7 @@ class StageCompiler:
         micro_batch_size: The rows on one device at once. By default, what fits in each stage.
         remat: By default, activations are computed again only if not even one row would fit.
         dtype: The precision of matmuls. By default, that of the settings.
-        policy_task: For a reinforcement learning run, its examples and its scorer.
+        task: For an update rule that scores replies.
     """
 
     def __init__(
@@ -78,20 +78,16 @@ class StageCompiler:
         micro_batch_size: int | None = None,
         remat: bool | None = None,
         dtype: str | None = None,
-        policy_task: PolicyTask | None = None,
+        task: Task | None = None,
     ) -> None:
         self.loader, self._settings = loader, loader.curriculum.settings
         self.model = factory.make_model(architecture, dtype or self._settings.dtype)
         self._micro_batch_size, self._remat = micro_batch_size, remat
-        self._policy_task = policy_task
-        # The rows in one gradient.
-        self._row_count = (
-            PolicyStep.count_kept_rollouts(loader) if policy_task else loader.batch_size
-        )
+        self._task = task
         self._mesh, self._budget = jax.sharding.get_mesh(), devices.get_memory_budget()
         self._row_length = float(loader.max_lengths[0].mean())
         self._executor = concurrent.futures.ThreadPoolExecutor(1)
-        self._steps: dict[tuple[Thinker, MemoryPlan], TrainStep] = {}
+        self._steps: dict[tuple[Thinker, UpdateRule, MemoryPlan], TrainStep] = {}
         self._shapes: dict[tuple[tuple[int, ...], int | None, Partition], Shape] = {}
         self._stages: dict[tuple[int, int | None], concurrent.futures.Future[CompiledStage]] = {}
 
@@ -116,26 +112,25 @@ class StageCompiler:
 
     def get_train_step(self, stage: int, plan: MemoryPlan | None = None) -> TrainStep:
         """Returns a stage's step under `plan`. By default, it takes a whole batch at once."""
-        row_count = self._row_count
+        current = self.loader.curriculum.stages[stage]
+        thinker, rule = current.thinker, get_update_rule(current)
+        row_count = rule.count_rows(self.loader.batch_size)
         plan = plan or MemoryPlan(Partition.from_max_rows(row_count, row_count), remat=False)
-        thinker = self.loader.curriculum.stages[stage].thinker
-        if (thinker, plan) not in self._steps:
+        if (key := (thinker, rule, plan)) not in self._steps:
             model = self.model.clone(remat=plan.remat)
             optimizer = make_optimizer(self._settings, model.dtype)
-            step = (
-                PolicyStep(model, optimizer, plan.partition, self.loader, self._policy_task)
-                if self._policy_task
-                else TrainStep(model, optimizer, plan.partition, self._settings.seed, thinker)
+            step = rule.create_step(
+                model, optimizer, plan.partition, thinker, self.loader, self._task
             )
-            self._steps.setdefault((thinker, plan), step)  # Two threads may get here.
-        return self._steps[thinker, plan]
+            self._steps.setdefault(key, step)  # Two threads may get here.
+        return self._steps[key]
 
-    def get_shape(self, stage: int, partition: Partition, epoch: int | None = None) -> Shape:
-        """Returns the shape of a stage's batches in an epoch: by default, its last."""
+    def get_shape(self, stage: int, step: TrainStep, epoch: int | None = None) -> Shape:
+        """Returns the batch shape of a stage's `step` in an epoch: by default, its last."""
         size = self._get_example_size(stage, epoch)
-        key = self.loader.curriculum.list_stages_with_same_shape(stage), size, partition
+        key = self.loader.curriculum.list_stages_with_same_shape(stage), size, step.partition
         if key not in self._shapes:
-            shape = self.loader.compute_shape(stage, partition, size)
+            shape = step.compute_shape(self.loader, stage, size)
             if self.loader.resampled:  # The row lengths were unknown when the run was planned.
                 longest = shape.question + 1 + shape.thoughts + shape.text
                 require_fits_context(
@@ -152,16 +147,15 @@ class StageCompiler:
     def _compile(self, stage: int, epoch: int | None) -> CompiledStage:
         def apply_plan(plan: MemoryPlan) -> CompiledStage:
             step = self.get_train_step(stage, plan)
-            if isinstance(step, PolicyStep):
-                return CompiledStage(step, step.update_shape)
-            return CompiledStage(step, self.get_shape(stage, plan.partition, epoch))
+            return CompiledStage(step, self.get_shape(stage, step, epoch))
 
-        thinker = self.loader.curriculum.stages[stage].thinker
+        current = self.loader.curriculum.stages[stage]
+        thinker, rule = current.thinker, get_update_rule(current)
         with jax.set_mesh(self._mesh):  # Each thread has a current mesh of its own.
             guess = memory.guess_row_count(self.model, thinker, self._row_length, self._budget)
             plan = memory.find_memory_plan(
                 lambda plan: apply_plan(plan).memory_use,
-                self._row_count,
+                rule.count_rows(self.loader.batch_size),
                 self._budget,
                 first_row_count=self._micro_batch_size or guess,
                 resize=self._micro_batch_size is None,

@@ -31,7 +31,7 @@ from coconut_jax.tokens.batching import (
 from coconut_jax.tokens.layout import Row
 from coconut_jax.training import memory
 from coconut_jax.training.epochs import EpochLoader
-from coconut_jax.training.loss import Gradient, Outputs, compute_loss_and_grad
+from coconut_jax.training.loss import Gradient, compute_loss_and_grad
 from coconut_jax.training.memory import MemoryPlan, MemoryUse
 
 
@@ -45,7 +45,7 @@ class StepMetrics(NamedTuple):
     grad_norm: Float[Array, ""]
     terms: dict[str, Float[Array, ""]]
     method_metrics: dict[str, Float[Array, ""]]
-    outputs: Outputs
+    logs: dict[str, list[dict[str, Any]]]  # The lines to append to each `UpdateRule.log_names`.
 
 
 def apply_update(
@@ -60,13 +60,23 @@ def apply_update(
 ) -> tuple[TrainState, StepMetrics]:
     """Returns the state after one update. `update` is the number of earlier updates."""
     seed = fold_in(fold_in(0, seed), update)
-    loss, terms, grads, metrics, outputs = compute_loss_and_grad(
-        model, state.params, batches, seed, thinker, step=update + 1
-    )
+    gradient = compute_loss_and_grad(model, state.params, batches, seed, thinker, step=update + 1)
+    return apply_gradient(model, thinker, optimizer, state, gradient, learning_rate)
+
+
+def apply_gradient(
+    model: Transformer,
+    thinker: Thinker,
+    optimizer: optax.GradientTransformation,
+    state: TrainState,
+    gradient: Gradient,
+    learning_rate: Array,
+) -> tuple[TrainState, StepMetrics]:
+    loss, terms, grads, metrics, _ = gradient
     trained = select_trained_params(thinker, model.architecture, state.params)
     updates, optimizer_state = optimizer.update(grads, state.optimizer, trained)
     params = merge_params(state.params, optax.tree.add_scale(trained, learning_rate, updates))
-    step_metrics = StepMetrics(loss, optax.tree.norm(grads), terms, metrics, outputs)
+    step_metrics = StepMetrics(loss, optax.tree.norm(grads), terms, metrics, {})
     return TrainState(params, optimizer_state), step_metrics
 
 
@@ -131,6 +141,10 @@ class TrainStep:
     def initialize_state(self, params: Params) -> TrainState:
         params = sharding.shard_params(params)
         return TrainState(params, self._initialize_optimizer(params))
+
+    def compute_shape(self, loader: EpochLoader, stage: int, size: int | None) -> Shape:
+        """Returns the shape that holds every batch of `stage` with examples of `size`."""
+        return loader.compute_shape(stage, self.partition, size)
 
     def trace(self, shape: Shape) -> jax.stages.Traced:
         empty = make_micro_batches([], shape, self.partition)

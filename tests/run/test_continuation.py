@@ -15,8 +15,9 @@ from helpers import assert_same_run, drop_unused_settings, make_toy_example
 
 import coconut_jax
 from coconut_jax import CoconutError
+from coconut_jax.methods import register_reward
 from coconut_jax.methods.catalog import BUILT_IN_METHODS, PACKAGE_METHODS
-from coconut_jax.methods.rewards import REGISTERED_REWARDS, register_reward
+from coconut_jax.methods.functions import REGISTERED_FUNCTIONS
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("mesh")]
 
@@ -118,7 +119,7 @@ def test_grpo_does_not_resume_with_other_extra_fields_or_other_reward_code(
         coconut_jax.train(path.parent, **flags)
     (tmp_path / "reward.py").write_text("reward = lambda example, text: -len(text)")
     reward = runpy.run_path(str(tmp_path / "reward.py"))["reward"]
-    monkeypatch.setitem(REGISTERED_REWARDS, "scaled_length", reward)
+    monkeypatch.setitem(REGISTERED_FUNCTIONS, "reward scaled_length", reward)
     with pytest.raises(CoconutError, match="The code of the reward scaled_length differs"):
         coconut_jax.train(**flags)
 

@@ -7,7 +7,7 @@ from coconut_jax.data.tasks import prosqa, prosqa_mixed
 from coconut_jax.run.flags import RunFlags
 from coconut_jax.run.plan import Plan
 from coconut_jax.run.run_data import RunData
-from coconut_jax.tokens.batching import Partition, make_micro_batches
+from coconut_jax.tokens.batching import make_micro_batches
 from coconut_jax.training.presets import resolve_settings
 from coconut_jax.training.stage_compiler import StageCompiler
 
@@ -42,16 +42,16 @@ def test_resampled_questions_never_repeat_and_are_reproduced_on_resume():
 @pytest.mark.parametrize("method", ["coconut_supervised", "coconut"])
 def test_easy_epochs_have_smaller_shapes_and_every_batch_fits_its_shape(method):
     plan = make_plan(method=method, epochs=8)
-    partition = Partition.from_max_rows(plan.loader.batch_size, plan.loader.batch_size)
     compiler, question_lengths = StageCompiler(plan.loader, plan.config.architecture), set()
     for stage in range(plan.config.curriculum.last_stage + 1):
+        step = compiler.get_train_step(stage)
         for epoch in plan.config.curriculum.get_epoch_range(stage):
-            shape = compiler.get_shape(stage, partition, epoch)
+            shape = compiler.get_shape(stage, step, epoch)
             question_lengths.add(shape.question)
             for rows in plan.loader.iterate_batches(epoch, stage):
-                assert make_micro_batches(rows, shape, partition).shape == shape
+                assert make_micro_batches(rows, shape, step.partition).shape == shape
     assert len(question_lengths) == 3
-    assert compiler.get_shape(stage, partition).question == max(question_lengths)
+    assert compiler.get_shape(stage, step).question == max(question_lengths)
 
 
 def test_run_must_have_at_least_one_epoch_of_full_size_graphs():

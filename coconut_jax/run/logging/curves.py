@@ -21,13 +21,14 @@ Metrics = Sequence[dict[str, Any]]  # Lines of metrics.jsonl.
 SMOOTHED_POINT_COUNT = 150
 
 
-def plot_curves(metrics: Metrics, majority: float, title: str) -> Figure:
+def plot_curves(metrics: Metrics, majority: float, title: str, metric: str | None = None) -> Figure:
+    """Plots the loss, or `metric` in its place, above the validation accuracy."""
     updates = [record for record in metrics if "loss" in record]
     figure = Figure(figsize=(8, 5.5), layout="constrained")
     loss, accuracy = figure.subplots(2, sharex=True)
     figure.suptitle(escape_label(title), wrap=True)
-    if updates and all("reward" in record and "mixed_share" in record for record in updates):
-        _plot_rewards(loss, updates)
+    if updates and metric:
+        _plot_metric(loss, updates, metric)
     else:
         _plot_losses(loss, updates)
     _plot_validation(
@@ -75,13 +76,12 @@ def _plot_losses(axes: Axes, updates: Metrics) -> None:
     axes.set(ylabel="training loss", yscale="log" if is_positive else "linear")
 
 
-def _plot_rewards(axes: Axes, updates: Metrics) -> None:
-    """Plots GRPO's mean reward. Its loss is always near 0, since a group's advantages sum to 0."""
-    points = np.array([(record["step"], record["reward"]) for record in updates])
+def _plot_metric(axes: Axes, updates: Metrics, name: str) -> None:
+    points = np.array([(record["step"], record[name]) for record in updates])
     bins = np.array_split(points, min(len(points), SMOOTHED_POINT_COUNT // 5))
     axes.plot(*points.T, color=PRIMARY_COLOR, alpha=0.2, linewidth=0.5)
     axes.plot(*np.array([part.mean(0) for part in bins]).T, color=PRIMARY_COLOR, marker=".")
-    axes.set(ylabel="mean reward of the rollouts")
+    axes.set(ylabel=f"mean {escape_label(name)}")
 
 
 def _plot_validation(axes: Axes, validations: Metrics, majority: float) -> None:

@@ -1,7 +1,8 @@
-"""metrics.jsonl, and the same numbers for TensorBoard."""
+"""metrics.jsonl, the same numbers for TensorBoard, and the logs of a stage's update rule."""
 
 import json
 import time
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from etils import epath
@@ -46,47 +47,56 @@ class MetricsWriter:
     """Logs to metrics.jsonl, TensorBoard and the callbacks. Only the first host writes files."""
 
     def __init__(
-        self, directory: RunDirectory, progress: Progress, callbacks: CallbackList
+        self,
+        directory: RunDirectory,
+        progress: Progress,
+        callbacks: CallbackList,
+        log_names: Iterable[str],
     ) -> None:
         """Resumes at `progress`, and drops the later lines, whose updates will be repeated."""
-        self._files: list[storage.AppendOnlyFile] = []
+        self._files: dict[str, storage.AppendOnlyFile] = {}
         self._callbacks = callbacks
         if not hosts.is_leader():
             return
 
         def precedes_checkpoint(record: dict[str, Any]) -> bool:
-            is_pending_validation = progress.awaits_validation and "loss" not in record
+            is_pending_validation = progress.awaits_validation and "validation_accuracy" in record
             return record["step"] < progress.step or (
                 record["step"] == progress.step and not is_pending_validation
             )
 
-        records_to_keep = filter(precedes_checkpoint, read_metrics(directory.metrics))
-        lines = "".join(json.dumps(record) + "\n" for record in records_to_keep)
+        for name in ("metrics", *log_names):
+            path = directory.path / f"{name}.jsonl"
+            records_to_keep = filter(precedes_checkpoint, read_metrics(path))
+            lines = "".join(json.dumps(record) + "\n" for record in records_to_keep)
+            self._files[name] = storage.AppendOnlyFile(path, lines.encode())
         events = directory.tensorboard / f"events.out.tfevents.{time.time_ns()}"
-        self._files = [
-            storage.AppendOnlyFile(directory.metrics, lines.encode()),
-            storage.AppendOnlyFile(events),
-        ]
+        self._files["events"] = storage.AppendOnlyFile(events)
         self._add_event(file_version="brain.Event:2")
         # This makes TensorBoard discard its events after `progress.step`.
         self._add_event(step=progress.step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, kind: EventKind, step: int, **values: float) -> None:
+        self.append("metrics", [{"step": step, **values}])
         if self._files:
-            self._files[0].write(json.dumps({"step": step, **values}).encode() + b"\n")
             scalars = [Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()]
             self._add_event(step=step, summary=Summary(value=scalars))
         self._callbacks.emit(kind, {"step": step, **values})
 
+    def append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
+        """Appends `records` to the file `name`.jsonl. Each needs the keys "step" and "stage"."""
+        if self._files:
+            self._files[name].write("".join(json.dumps(x) + "\n" for x in records).encode())
+
     def sync(self) -> None:
-        for file in self._files:
+        for file in self._files.values():
             file.sync()
 
     def close(self) -> None:
-        for file in self._files:
+        for file in self._files.values():
             file.close()
 
     def _add_event(self, **fields: Any) -> None:
-        RecordWriter(self._files[1]).write(
+        RecordWriter(self._files["events"]).write(
             Event(wall_time=time.time(), **fields).SerializeToString()
         )

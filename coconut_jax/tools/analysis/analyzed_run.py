@@ -33,9 +33,8 @@ class AnalyzedRun:
 
     @property
     def supervised_settings(self) -> Settings:
-        """The settings that laid out the thoughts. Under GRPO, those of the continued run."""
-        settings = self.model.config.settings
-        return settings.policy.settings if settings.policy else settings
+        """The settings that laid out the thoughts."""
+        return self.model.config.settings.thinker_settings
 
     @property
     def thoughts_per_step(self) -> int:

@@ -70,9 +70,9 @@ def sweep_thought_counts(run: AnalyzedRun) -> list[ThoughtCountResult]:
 def classify_thought_counts(config: Config, stage: int) -> dict[int, str]:
     """Returns "now" for each thought count of `stage`, and "earlier" for any other trained one."""
     histories = [(config.curriculum, stage)]
-    if policy := config.settings.policy:
-        proofs = Proofs(policy.longest_proof, policy.longest_reasoning)
-        histories.append((Curriculum(policy.settings, proofs), policy.stage))
+    if source := config.settings.source_run:
+        proofs = Proofs(source.longest_proof, source.longest_reasoning)
+        histories.append((Curriculum(source.settings, proofs), source.stage))
     statuses = {
         count: "earlier"
         for curriculum, last_stage in histories

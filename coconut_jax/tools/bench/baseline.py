@@ -13,13 +13,13 @@ from typing import Any
 import torch
 import transformers
 
-from coconut_jax.methods import grpo
+from coconut_jax.methods.settings import Settings
 from coconut_jax.runtime.errors import CoconutError
 from coconut_jax.tokens.layout import Row
 from coconut_jax.tools.bench.parity import ParityCase
 from coconut_jax.tools.bench.timer import time_call, time_calls
 from coconut_jax.tools.bench.torch_coconut import TorchCoconut
-from coconut_jax.tools.bench.torch_grpo import TorchGrpo
+from coconut_jax.tools.bench.torch_rl import TorchPolicyTrainer
 from coconut_jax.tools.bench.workloads import DecodingWorkload
 from coconut_jax.training.presets import PAPER
 
@@ -141,11 +141,9 @@ class Worker:
         ]
         return {}
 
-    def prepare_grpo(
-        self, batches: list[list[Row]], options: grpo.Options, token_count: int
-    ) -> dict[str, Any]:
+    def prepare_rl(self, batches: list[list[Row]], settings: Settings) -> dict[str, Any]:
         baseline = self._copy_baseline()
-        trainer = TorchGrpo(baseline.model, options, token_count)
+        trainer = TorchPolicyTrainer(baseline.model, settings)
 
         def run_iteration(index: int) -> None:
             with baseline.autocast():

@@ -9,10 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from coconut_jax.data.example import Example
 from coconut_jax.inference.batches import map_rows
 from coconut_jax.inference.decode import StopCriteria, decode
-from coconut_jax.inference.scoring import DEFAULT_SCORER
 from coconut_jax.model import factory
 from coconut_jax.model.ops.matmul import get_precision
 from coconut_jax.model.weights.backbone import Backbone
@@ -24,7 +22,6 @@ from coconut_jax.tools.bench.kernel_profile import summarize_trace
 from coconut_jax.tools.bench.timer import BeforeCall, time_calls
 from coconut_jax.tools.bench.workloads import DecodingWorkload, Workload, count_useful_flops
 from coconut_jax.tools.prompting.generator import GenerationOptions, TextGenerator
-from coconut_jax.training.policy_step import PolicyTask
 from coconut_jax.training.stage_compiler import StageCompiler
 from coconut_jax.training.train_step import compute_gradient
 
@@ -87,27 +84,6 @@ def time_training(
         "micro_batches": step.partition.micro_batches,
         "shape": shape._asdict(),
     }
-
-
-def time_grpo(
-    backbone: Backbone, workload: Workload, warmup: int, repeats: int, before_call: BeforeCall
-) -> dict[str, float]:
-    """Times whole GRPO iterations: sampling, rewards and updates. The warm-up has the SVD."""
-    loader, curriculum = workload.loader, workload.loader.curriculum
-    settings, examples = curriculum.settings, [Example("", (), "")] * len(loader.corpus)
-    task = PolicyTask(examples, DEFAULT_SCORER, settings.max_new_tokens)
-    step, shape = StageCompiler(loader, backbone.architecture, policy_task=task).compile_stage(0)
-    params = create_untrained_params(backbone, curriculum.stages[0].thinker, settings.seed)
-    state = step.initialize_state(params)
-
-    inputs = list(step.iterate_inputs(loader, shape, epoch=0, stage=0, skip=0))
-
-    def run_iteration(index: int) -> None:
-        nonlocal state
-        state, _ = step(state, inputs[index], index, settings.learning_rate)
-        jax.block_until_ready(state)
-
-    return time_calls(run_iteration, range(warmup + repeats), warmup, before_call)
 
 
 def time_decoding(

@@ -11,7 +11,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from coconut_jax.methods.catalog import find_method
 from coconut_jax.methods.settings import Settings
 from coconut_jax.model import factory
 from coconut_jax.model.weights.backbone import Backbone, load_backbone, save_backbone
@@ -21,16 +20,15 @@ from coconut_jax.runtime.console import log_message
 from coconut_jax.runtime.errors import CoconutError, look_up
 from coconut_jax.runtime.flags import require_in_range
 from coconut_jax.runtime.public import public_api
-from coconut_jax.tools.bench import commands, jax_timing, parity, workloads
+from coconut_jax.tools.bench import commands, jax_timing, parity, rl, workloads
 from coconut_jax.tools.bench.baseline_process import BaselineTimer, start_baseline_process
-from coconut_jax.tools.bench.parts import DEFAULT_PARTS, PARTS
+from coconut_jax.tools.bench.parts import DEFAULT_PARTS, PARTS, RL_PART
 from coconut_jax.tools.bench.timer import BeforeCall
 from coconut_jax.tools.bench.workloads import DecodingWorkload, Workload
 from coconut_jax.training.presets import resolve_settings
 
 THOUGHT_COUNTS = (6, 60)
 SUCCESSOR_METHODS = ("codi", "pccot", "sim_cot")
-GRPO_CPU_SIZES, GRPO_ACCELERATOR_SIZES = (2, 8), (16, 32)  # The questions, and the group size.
 CHAT_MODEL, CHAT_BATCH_SIZE = "HuggingFaceTB/SmolLM2-135M-Instruct", 16
 
 Timings = dict[str, dict[str, Any]]
@@ -120,13 +118,7 @@ def benchmark(
             )
         if "generate" in selected_parts:
             decoding_timings["generate"] = runner.time_generate()
-        grpo_timing = None
-        if "grpo" in selected_parts:
-            sizes = GRPO_CPU_SIZES if on_cpu else GRPO_ACCELERATOR_SIZES
-            grpo_workload = workloads.make_grpo_workload(
-                settings, backbone.tokenizer, sizes[0] * (warmup + repeats), *sizes
-            )
-            grpo_timing = runner.time_grpo(backbone, settings.model, grpo_workload)
+        rl_timing = runner.time_rl(backbone, settings) if RL_PART in selected_parts else None
         if "thoughts" in selected_parts:
             training_timings |= jax_only_runner.time_workloads(
                 backbone,
@@ -158,7 +150,7 @@ def benchmark(
         "ceiling_tflops": ceiling,
         "training": training_timings,
         "decoding": decoding_timings,
-        "grpo": grpo_timing,
+        RL_PART: rl_timing,
         "commands": command_seconds,
         "gradient_cosine": cosine,
         "seconds": time.monotonic() - start_time,
@@ -220,23 +212,21 @@ class BenchmarkRunner:
             {name: _compare_decoding_timings(*timings[name], decoding[name]) for name in decoding},
         )
 
-    def time_grpo(self, backbone: Backbone, model: str, workload: Workload) -> dict[str, Any]:
-        settings, warmup, repeats = workload.loader.curriculum.settings, self.warmup, self.repeats
-        options = find_method("grpo").create_options(settings.options)
+    def time_rl(self, backbone: Backbone, settings: Settings) -> dict[str, Any]:
+        assert settings.model
+        batch_count = self.warmup + self.repeats
+        workload = rl.make_workload(settings, backbone.tokenizer, batch_count)
         task = TimingTask(
-            functools.partial(jax_timing.time_grpo, backbone, workload, warmup, repeats),
-            warmup,
-            "prepare_grpo",
+            functools.partial(rl.time_iterations, backbone, workload, self.warmup, self.repeats),
+            self.warmup,
+            "prepare_rl",
             {
-                "batches": workload.take_batches(warmup + repeats),
-                "options": options,
-                "token_count": settings.max_new_tokens,
+                "batches": workload.take_batches(batch_count),
+                "settings": workload.loader.curriculum.settings,
             },
         )
-        timing = _compare_timings(*self._run_tasks({"grpo": task}, (backbone, model))["grpo"])
-        rollout_count = workload.loader.batch_size * options.group_size
-        rate = 1000 * rollout_count / timing["ms"]
-        return timing | {"rollouts": rollout_count, "rollouts_per_second": rate}
+        timings = self._run_tasks({RL_PART: task}, (backbone, settings.model))
+        return _compare_timings(*timings[RL_PART])
 
     def time_scratch_model(self, name: str, preset: str, method: str, examples: int) -> Timings:
         """Times `method` on an untrained model of `preset`, and returns the timing under `name`."""

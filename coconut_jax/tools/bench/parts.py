@@ -1,5 +1,6 @@
 """The valid values of `bench --parts`. docs/results.md describes each."""
 
+RL_PART = "grpo"  # It is also the key of its timing in the result.
 # The parts that run by default.
 DEFAULT_PARTS = (
     "prosqa_first",
@@ -9,7 +10,7 @@ DEFAULT_PARTS = (
     "tiny",
     "small",
     "methods",
-    "grpo",
+    RL_PART,
     "generate",
     "commands",
 )

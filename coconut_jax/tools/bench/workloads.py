@@ -2,15 +2,13 @@
 
 import dataclasses
 import itertools
-import zlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from coconut_jax.data.tasks import prosqa
-from coconut_jax.methods.rewards import register_reward
-from coconut_jax.methods.settings import PolicySource, Settings
+from coconut_jax.methods.settings import Settings
 from coconut_jax.model.architecture import Architecture
 from coconut_jax.model.weights.backbone import Backbone
 from coconut_jax.run.initialization import create_backbone
@@ -71,28 +69,6 @@ def make_gsm8k_workload(
     )
     loader = EpochLoader.create(Corpus.from_encoded(tokenizer, examples), one_stage_settings)
     return Workload(loader, loader.curriculum.last_stage)
-
-
-def make_grpo_workload(
-    settings: Settings,
-    tokenizer: Tokenizer,
-    example_count: int,
-    question_count: int,
-    group_size: int,
-) -> Workload:
-    """Returns GRPO's paper recipe on the Coconut model and the questions of `make_gsm8k_workload`.
-
-    The reward is a checksum of the reply, so every group is mixed.
-    """
-    register_reward("checksum")(lambda example, text: zlib.crc32(text.encode()) / 2**32)
-    loader, stage = make_gsm8k_workload(settings, tokenizer, example_count)
-    policy = PolicySource(loader.curriculum.settings, stage, longest_proof=0, longest_reasoning=0)
-    flags: dict[str, Any] = {"batch_size": question_count, "group_size": group_size, "epochs": 1}
-    grpo_settings = resolve_settings(
-        "paper", method="grpo", dtype=settings.dtype, reward="checksum", max_new_tokens=4, **flags
-    )
-    grpo_settings = dataclasses.replace(grpo_settings, policy=policy)
-    return Workload(EpochLoader.create(loader.corpus, grpo_settings), 0)
 
 
 def make_scratch_workload(

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from coconut_jax.methods.catalog import (
-    REINFORCEMENT_METHODS,
+    find_method,
     get_all_option_types,
     list_method_names,
 )
@@ -17,7 +17,7 @@ from coconut_jax.tools.prompting.methods import PROMPTING_METHODS
 from coconut_jax.training.presets import select_used_flags
 
 UNSWEEPABLE_SETTINGS = ("method", "preset", "seed")
-DEFAULT_POLICY_METHOD = "coconut"  # If the table has this method, grpo continues only its runs.
+DEFAULT_SOURCE_METHOD = "coconut"  # If the table has this method, only its runs are continued.
 # A run that continues another has its own recipe, and takes only these of the table's settings.
 CONTINUATION_SETTINGS = ("eval_examples", "dtype")
 # An item of a comma-separated list. One that is in brackets or in quotes may contain commas.
@@ -31,7 +31,7 @@ class Cell(NamedTuple):
 
     Attributes:
         flags, swept_values: The arguments of `train` or `prompt`.
-        source: For reinforcement learning, the cell whose runs these continue.
+        source: For a method that continues a run, the cell whose runs these continue.
     """
 
     method: str
@@ -44,7 +44,7 @@ class Cell(NamedTuple):
         """The values that distinguish this row from the method's other rows."""
         if self.source is None:
             return self.swept_values
-        is_default = self.source.method == DEFAULT_POLICY_METHOD
+        is_default = self.source.method == DEFAULT_SOURCE_METHOD
         source_values = {} if is_default else {"init_from": self.source.method}
         return source_values | self.source.swept_values | self.swept_values
 
@@ -106,7 +106,7 @@ def list_cells(
     if singular := {"method", "seed"} & flags.keys():
         raise CoconutError(f"A table takes --{min(singular)}s, not --{min(singular)}.")
     prompting = [method for method in methods if method in PROMPTING_METHODS]
-    continuing = [method for method in methods if method in REINFORCEMENT_METHODS]
+    continuing = [x for x in methods if x not in prompting and find_method(x).continues_run]
     trained = [method for method in methods if method not in (*prompting, *continuing)]
 
     def create_cell(method: str, swept_values: dict[str, Any], source: str | None) -> Cell:
@@ -122,11 +122,11 @@ def list_cells(
 
     sources: Sequence[str | None] = [None]
     if continuing and "init_from" not in {*flags, *sweeps}:
-        sources = [DEFAULT_POLICY_METHOD] if DEFAULT_POLICY_METHOD in trained else trained
+        sources = [DEFAULT_SOURCE_METHOD] if DEFAULT_SOURCE_METHOD in trained else trained
     if not sources:
         raise CoconutError(
             f"{continuing[0]} needs a run to continue: list a method of train in --methods, such "
-            f"as {DEFAULT_POLICY_METHOD}, or pass --init_from."
+            f"as {DEFAULT_SOURCE_METHOD}, or pass --init_from."
         )
     cells = []
     for (method, source), values in itertools.product(

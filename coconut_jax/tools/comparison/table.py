@@ -14,7 +14,7 @@ from coconut_jax.data.memory import AnyDataset, Dataset, InMemory, to_dataset
 from coconut_jax.data.options import DataOptions
 from coconut_jax.data.sources import list_data_flags, require_dataset_exists
 from coconut_jax.data.tasks.named import NAMED_DATASETS, get_dataset_title
-from coconut_jax.methods.catalog import BUILT_IN_METHODS, REINFORCEMENT_METHODS
+from coconut_jax.methods.catalog import BUILT_IN_METHODS, find_method
 from coconut_jax.methods.settings import Settings
 from coconut_jax.run.directory import RunDirectory
 from coconut_jax.run.questions import read_training_hashes
@@ -190,8 +190,8 @@ class DatasetRuns:
             # A source that was resumed or extended is another model, and so gets another run.
             name += f"-from-{source['method']}-step{source['checkpoint']['step']}"
             name += _format_name_suffixes(cell.source.swept_values)
-        if cell.method in REINFORCEMENT_METHODS and not flags.get("max_new_tokens"):
-            # The rows before and after reinforcement learning must have one decoding limit.
+        if find_method(cell.method).continues_run and not flags.get("max_new_tokens"):
+            # A run and its continuation must have the same decoding limit.
             flags["max_new_tokens"] = RunDirectory(flags["init_from"]).read_config().decode_limit
             name += _format_name_suffix("max_new_tokens", flags["max_new_tokens"])
         log_message(f"\nTraining: {name}")

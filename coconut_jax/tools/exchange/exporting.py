@@ -17,7 +17,7 @@ from coconut_jax.run.trained_on import HASHES_FILE_NAME
 from coconut_jax.runtime import storage
 from coconut_jax.runtime.errors import CoconutError
 from coconut_jax.runtime.public import public_api
-from coconut_jax.thinking.exploration import ExploringThinker, select_policy_params
+from coconut_jax.thinking.wrapper import unwrap_params, unwrap_thinker
 from coconut_jax.tokens.layout import Encoded
 from coconut_jax.tokens.tokenizer import Tokenizer
 from coconut_jax.tools.exchange.model_card import format_model_card
@@ -97,9 +97,8 @@ def _write_generation_files(
 
 def describe_thinking(method: str, reasoner: Reasoner) -> dict[str, Any]:
     """Returns the entry `coconut` of config.json, which says how to prompt the exported model."""
-    thinker, question, params = reasoner.thinker, [-1], reasoner.params
-    if isinstance(thinker, ExploringThinker):
-        thinker, params = thinker.policy, select_policy_params(params)
+    thinker, question = unwrap_thinker(reasoner.thinker), [-1]
+    params = unwrap_params(reasoner.thinker, reasoner.params)
     exported = thinker.get_export_config(params, reasoner.tokenizer.latent)
     extra_names = [name for name in params if not is_backbone_name(name) and name not in exported]
     if extra_names:

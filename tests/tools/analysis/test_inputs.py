@@ -9,7 +9,7 @@ from helpers import EXAMPLES
 
 from coconut_jax.data.example import hash_questions
 from coconut_jax.data.options import DataOptions
-from coconut_jax.methods.settings import PolicySource
+from coconut_jax.methods.settings import SourceRun
 from coconut_jax.run.directory import RunDirectory
 from coconut_jax.run.trained_on import NO_HASHES
 from coconut_jax.tools.analysis.analyze import _prepare_output_directory, _select_shared_questions
@@ -28,8 +28,10 @@ def create_config(finished):
         settings = resolve_settings("tiny", max_stage=2, **flags)
         if is_grpo:
             stage = dataclasses.replace(config, settings=settings).curriculum.last_stage
-            policy = PolicySource(settings, stage, config.longest_proof, config.longest_reasoning)
-            settings = dataclasses.replace(resolve_settings("tiny", method="grpo"), policy=policy)
+            source = SourceRun(settings, stage, config.longest_proof, config.longest_reasoning)
+            settings = dataclasses.replace(
+                resolve_settings("tiny", method="grpo"), source_run=source
+            )
         return dataclasses.replace(config, settings=settings)
 
     return create

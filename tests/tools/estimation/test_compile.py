@@ -213,7 +213,7 @@ def test_every_distinct_stage_of_a_paper_recipe_lowers_for_cuda_and_for_a_tpu(da
                 # It differs from a later stage only in sizes. Coconut on ProsQA covers those.
                 continue
             step = stage_compiler.get_train_step(stage_index)
-            traced = step.trace(stage_compiler.get_shape(stage_index, step.partition))
+            traced = step.trace(stage_compiler.get_shape(stage_index, step))
             if kernel not in traced.lower(lowering_platforms=(platform,)).as_text():
                 stage_indices.append(stage_index)
         return stage_indices

@@ -1,12 +1,11 @@
-"""Samples a policy's rollouts for reinforcement learning, and selects the groups to train on."""
+"""Samples a policy's rollouts: its thoughts with exploration, and then its text."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Float, Int, UInt32
 
 from coconut_jax.inference.decode import (
     Choice,
@@ -18,12 +17,10 @@ from coconut_jax.inference.decode import (
 from coconut_jax.inference.sampling import sample_tokens
 from coconut_jax.model.dropout import fold_in
 from coconut_jax.model.transformer import Params, Transformer
-from coconut_jax.thinking.exploration import EXPLORATION_STREAM, ExploringThinker
-from coconut_jax.thinking.thinker import DensityThinker
+from coconut_jax.rl.exploration import EXPLORATION_STREAM, DensityThinker, ExploringThinker
 from coconut_jax.tokens.batching import Batch, Tensor
 
 TEXT_STREAM = EXPLORATION_STREAM - 1
-MIN_REWARD_DEVIATION = 1e-8
 
 
 class Samples(NamedTuple):
@@ -73,36 +70,9 @@ def sample_rollouts(
             state.tokens,
             jnp.where(state.tokens >= 0, state.carry, 0),
             rollout.thinks.sum(1),
-            rollout.thoughts if isinstance(thinker.policy, DensityThinker) else None,
+            rollout.thoughts if isinstance(thinker.inner, DensityThinker) else None,
         )
 
     order = batches.row_index.ravel().argsort()
     samples = jax.lax.map(sample_micro_batch, batches)
     return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[order], samples)
-
-
-def compute_advantages(
-    rewards: Float[np.ndarray, "group rollout"], normalize: bool
-) -> Float[np.ndarray, "group rollout"]:
-    """Returns each reward relative to its group, and exactly 0 in a group of equal rewards."""
-    advantages = (rewards - rewards.mean(1, keepdims=True)) * is_mixed_group(rewards)[:, None]
-    if normalize:
-        advantages /= rewards.std(1, ddof=1, keepdims=True) + MIN_REWARD_DEVIATION
-    return advantages
-
-
-def is_mixed_group(rewards: Float[np.ndarray, "group rollout"]) -> Bool[np.ndarray, " group"]:
-    """Returns whether each group's rewards differ by more than rounding error.
-
-    The tolerance is 2e-12 in float64 and 6e-6 in float32. It is relative for rewards above 1.
-    """
-    tolerance = np.finfo(rewards.dtype).eps ** 0.75 * np.abs(rewards).max(1, initial=1)
-    return np.asarray(np.ptp(rewards, axis=1) > tolerance)
-
-
-def compute_kl_weights(
-    groups: Int[np.ndarray, " rollout"], token_counts: Int[np.ndarray, " rollout"]
-) -> Float[np.ndarray, " rollout"]:
-    """Returns the token weights that give the mean within each group, and then over the groups."""
-    group_token_counts = np.bincount(groups, token_counts)
-    return np.asarray(1 / (group_token_counts[groups] * np.count_nonzero(group_token_counts)))

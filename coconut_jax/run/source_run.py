@@ -1,10 +1,10 @@
-"""What a reinforcement learning run inherits from the run that `--init_from` names."""
+"""What a method that continues a run inherits from the run that `--init_from` names."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from coconut_jax.data.memory import IN_MEMORY_NAME, AnyDataset
-from coconut_jax.methods.settings import PolicySource
+from coconut_jax.methods.settings import SourceRun
 from coconut_jax.run.directory import RunDirectory
 from coconut_jax.run.model import load
 from coconut_jax.runtime import storage
@@ -18,7 +18,7 @@ class InheritedArguments(NamedTuple):
     dataset: AnyDataset | None
     preset: str
     flags: dict[str, Any]
-    policy: PolicySource
+    source_run: SourceRun
 
 
 def inherit_arguments(
@@ -31,17 +31,17 @@ def inherit_arguments(
     if not flags.get("init_from"):
         raise CoconutError(f"{flags['method']} continues a trained run. Pass it as --init_from.")
     directory = RunDirectory(workdir or flags["init_from"])
-    if not (directory.exists() and directory.read_config().settings.policy):
+    if not (directory.exists() and directory.read_config().settings.source_run):
         directory = RunDirectory(flags["init_from"])
     config = directory.read_config()
-    settings, policy = config.settings, config.settings.policy
-    if policy is None:
+    settings, source = config.settings, config.settings.source_run
+    if source is None:
         stage = load(str(directory.path)).checkpoint.stage
         first_settings = settings.update({"epochs": config.first_epochs or settings.epochs})
-        policy = PolicySource(first_settings, stage, config.longest_proof, config.longest_reasoning)
+        source = SourceRun(first_settings, stage, config.longest_proof, config.longest_reasoning)
     explicit: dict[str, Any] = {}
     if dataset is None and config.dataset not in ("", IN_MEMORY_NAME):
         dataset, explicit = config.dataset, config.data_options.explicit_flags
     explicit |= {name: x for name, x in flags.items() if x is not None or name not in explicit}
     preset = preset or (settings.preset if settings.preset in PRESETS else "paper")
-    return InheritedArguments(dataset, preset, explicit, policy)
+    return InheritedArguments(dataset, preset, explicit, source)

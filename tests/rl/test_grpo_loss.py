@@ -1,7 +1,6 @@
 """Tests GRPO's sampler, replay and gradient. test_grpo.py has whole runs."""
 
 import dataclasses
-import functools
 
 import jax
 import numpy as np
@@ -11,7 +10,6 @@ from helpers import LLAMA, create_small_backbone
 from torch_reference import (
     BACKBONE,
     ENCODED_EXAMPLES,
-    MODEL,
     NUMERIC_EXAMPLES,
     TOKENIZER,
     TorchReference,
@@ -21,26 +19,21 @@ from torch_reference import (
 )
 
 from coconut_jax.inference.scoring import DEFAULT_SCORER
-from coconut_jax.methods import grpo, register_reward
-from coconut_jax.methods.settings import PolicySource
+from coconut_jax.methods import register_reward
+from coconut_jax.methods.settings import SourceRun
 from coconut_jax.model.dropout import draw_normal, fold_in
-from coconut_jax.model.transformer import Transformer
-from coconut_jax.thinking.exploration import EXPLORATION_STREAM, REFERENCE
+from coconut_jax.rl import grpo
+from coconut_jax.rl.exploration import EXPLORATION_STREAM, REFERENCE
+from coconut_jax.rl.sampling import Samples
+from coconut_jax.rl.step import compute_kl_weights
 from coconut_jax.tokens.batching import Partition
 from coconut_jax.tokens.corpus import Corpus
 from coconut_jax.training.epochs import EpochLoader
-from coconut_jax.training.loss import compute_loss_and_grad
 from coconut_jax.training.memory import MemoryPlan
-from coconut_jax.training.policy_step import PolicyTask
 from coconut_jax.training.presets import resolve_settings
-from coconut_jax.training.rollout_sampling import (
-    Samples,
-    compute_advantages,
-    compute_kl_weights,
-    is_mixed_group,
-)
 from coconut_jax.training.stage_compiler import StageCompiler
 from coconut_jax.training.train_step import TrainState
+from coconut_jax.training.update_rule import Task
 
 pytestmark = pytest.mark.usefixtures("mesh")
 GROUP_SIZE, THOUGHT_COUNT = 2, 2
@@ -52,7 +45,7 @@ ADVANTAGES = np.array([1.0, -1.0, -0.5, 0.5, 2.0, -2.0])
 
 
 def create_policy_source(method):
-    return PolicySource(resolve_settings("paper", method=method, **POLICY_FLAGS[method]), 1, 4, 9)
+    return SourceRun(resolve_settings("paper", method=method, **POLICY_FLAGS[method]), 1, 4, 9)
 
 
 def create_step(backbone=BACKBONE, method="coconut", **options):
@@ -62,10 +55,10 @@ def create_step(backbone=BACKBONE, method="coconut", **options):
     settings = resolve_settings("paper", method="grpo", **options)
     loader = EpochLoader.create(
         Corpus.from_encoded(TOKENIZER, ENCODED_EXAMPLES),
-        dataclasses.replace(settings, policy=source),
+        dataclasses.replace(settings, source_run=source),
     )
-    task = PolicyTask(NUMERIC_EXAMPLES, DEFAULT_SCORER, max_new_tokens=3)
-    compiler = StageCompiler(loader, backbone.architecture, policy_task=task)
+    task = Task(NUMERIC_EXAMPLES, DEFAULT_SCORER, max_new_tokens=3)
+    compiler = StageCompiler(loader, backbone.architecture, task=task)
     partition = Partition.from_max_rows(settings.options["minibatch_size"] or 6, 4)
     return compiler.get_train_step(0, MemoryPlan(partition, remat=False))
 
@@ -77,16 +70,11 @@ def create_params(thinker, backbone):
 
 
 def sample_batch(backbone=BACKBONE, method="coconut", **options):
-    """Returns a thinker, its parameters, its samples, and their batch in two micro-batches."""
+    """Returns a loss, its parameters, its samples, and their experience in two micro-batches."""
     step = create_step(backbone, method, **options)
-    thinker, params = step._thinker, create_params(step._thinker, backbone)
+    params = create_params(step._thinker, backbone)
     rows, samples = step.sample_groups(params, np.arange(3), update=0)
-    return thinker, params, samples, step.make_update_batch(rows, samples, ADVANTAGES, np.arange(6))
-
-
-def replay(architecture, thinker, params, batches):
-    function = functools.partial(grpo.replay_rollouts, Transformer(architecture), thinker, params)
-    return jax.jit(lambda batches: jax.lax.map(function, batches))(batches)
+    return step.loss, params, samples, step.make_experience(rows, samples, ADVANTAGES, np.arange(6))
 
 
 @pytest.mark.parametrize(
@@ -100,15 +88,16 @@ def replay(architecture, thinker, params, batches):
 )
 def test_the_replayed_log_probabilities_equal_the_samplers(exploration, changes, method):
     backbone = create_small_backbone(layers=1, **changes)
-    thinker, params, samples, batches = sample_batch(backbone, method, exploration=exploration)
+    loss, params, samples, experience = sample_batch(backbone, method, exploration=exploration)
+    replay = jax.jit(loss.replay)
 
-    def replay_by_row(batches):
-        log_probs = replay(backbone.architecture, thinker, params, batches)
-        return np.concatenate(log_probs.text)[batches.row_index.ravel().argsort()[:6], 1:]
+    def replay_by_row(experience):
+        order = experience.batch.row_index.ravel().argsort()[:6]
+        return np.concatenate(replay(params, experience).text)[order, 1:]
 
-    np.testing.assert_allclose(replay_by_row(batches), samples.log_probs, atol=1e-4)
-    changed = jax.tree.map(lambda x: x if x.dtype == bool else 2 * x, batches.experience)
-    other_log_probs = replay_by_row(batches._replace(experience=changed))
+    np.testing.assert_allclose(replay_by_row(experience), samples.log_probs, atol=1e-4)
+    changed = jax.tree.map(lambda x: x if x.dtype == bool else 2 * x, experience)
+    other_log_probs = replay_by_row(changed._replace(batch=experience.batch))
     assert np.abs(other_log_probs - samples.log_probs).max() > 1e-2
 
 
@@ -133,17 +122,17 @@ def compute_reference_log_probs(reference, question, tokens, value_offsets):
 
 
 def test_the_svp_gradient_matches_pytorch_with_clipped_ratios_and_a_kl_term(tmp_path):
-    thinker, params, samples, batches = sample_batch(trained_weights="all", kl_weight=0.5)
+    loss, params, samples, experience = sample_batch(trained_weights="all", kl_weight=0.5)
     rng = np.random.default_rng(2)
     moved = jax.tree.map(lambda x: np.float32(x + 0.03 * rng.normal(size=x.shape)), BACKBONE.params)
-    old = replay(BACKBONE.architecture, thinker, params | params[REFERENCE], batches)
-    batches = batches._replace(experience=batches.experience._replace(old=old, reference=old))
-    compute = jax.jit(compute_loss_and_grad, static_argnames=("model", "thinker"))
-    zeros = jax.tree.map(np.zeros_like, old)
-    first_batches = batches._replace(experience=batches.experience._replace(old=zeros))
-    first = compute(MODEL, params, first_batches, thinker=thinker, step=1)
-    np.testing.assert_allclose(first.outputs[grpo.OLD_LOG_PROBS].text, old.text, atol=1e-5)
-    actual = compute(MODEL, params | moved, batches, thinker=thinker, step=2)
+    old = jax.jit(loss.replay)(params | params[REFERENCE], experience)
+    experience, compute = (
+        experience._replace(old=old, reference=old),
+        jax.jit(loss.compute_gradient),
+    )
+    first = compute(params, experience._replace(old=optax.tree.zeros_like(old)), True)
+    np.testing.assert_allclose(first.outputs.text, old.text, atol=1e-5)
+    actual = compute(params | moved, experience, False)
     # At first every ratio is 1, so the objective is the sum of the tokens' advantages.
     first_objective = (ADVANTAGES * (samples.tokens >= 0).sum(1)).mean()
     assert first.terms == pytest.approx({"policy": -first_objective, "kl": 0}, abs=1e-5)
@@ -172,32 +161,6 @@ def test_the_svp_gradient_matches_pytorch_with_clipped_ratios_and_a_kl_term(tmp_
     current.assert_gradients_match(actual.grads)
 
 
-def test_advantages_are_relative_to_the_group_and_equal_groups_are_dropped():
-    rewards = np.array([[0.1, 0.1, 0.1], [0, 0, 3], [0, 0, 0]])
-    assert is_mixed_group(rewards).tolist() == [False, True, False]
-    assert compute_advantages(rewards, normalize=False)[1].tolist() == [-1, -1, 2]
-    normalized = compute_advantages(rewards, normalize=True)[1]
-    assert normalized == pytest.approx(np.array([-1, -1, 2]) / 3**0.5)
-
-
-@pytest.mark.parametrize(
-    ("rewards", "is_mixed"),
-    [
-        ([0.1 + 0.2, 0.3], False),
-        ([0.1 + 0.2 - 0.3, 0], False),
-        ([-1e9 * (0.1 + 0.2), -3e8], False),
-        (np.float32([0.1, 0.3]) * np.float32([9, 3]) + np.float32([1e-7, 0]), False),
-        ([1e-9, 0], True),
-        ([1e9 + 1, 1e9], True),
-    ],
-)
-def test_rewards_that_differ_only_by_rounding_are_equal(rewards, is_mixed):
-    rewards = np.array([rewards])
-    assert np.ptp(rewards) > 0
-    assert is_mixed_group(rewards).item() == is_mixed
-    assert compute_advantages(rewards, normalize=True).any() == is_mixed
-
-
 def test_each_group_has_the_same_weight_in_the_kl_term():
     weights = compute_kl_weights(np.array([0, 0, 5, 5]), np.array([1, 1, 3, 5]))
     assert weights == pytest.approx([1 / 4, 1 / 4, 1 / 16, 1 / 16])
@@ -210,7 +173,9 @@ def colar_step():
 
 
 def test_new_tokens_counts_the_thoughts(colar_step, monkeypatch):
-    samples = Samples(None, np.tile([5, 6, -1], (16, 1)), None, np.repeat([1, 4], 8), None)
+    samples = Samples(
+        None, np.tile([5, 6, -1], (16, 1)), np.zeros((16, 3)), np.repeat([1, 4], 8), None
+    )
     monkeypatch.setattr(colar_step, "sample_groups", lambda *_: ([], samples))
     _, metrics = colar_step(TrainState({}, None), np.arange(2), update=1, learning_rate=0)
     assert metrics.method_metrics["new_tokens"] == 2 + 2.5

@@ -5,21 +5,21 @@ replay under new weights counts it as part of the input.
 """
 
 import dataclasses
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
-from coconut_jax.model import value_noise
 from coconut_jax.model.architecture import Architecture
 from coconut_jax.model.dropout import draw_normal, fold_in
 from coconut_jax.model.transformer import Params, Transformer
+from coconut_jax.rl import value_noise
 from coconut_jax.thinking.context import ExampleSeeds, Patch, Thoughts
 from coconut_jax.thinking.parallel import think_in_parallel
 from coconut_jax.thinking.rollout import Rollout
-from coconut_jax.thinking.thinker import Thinker
+from coconut_jax.thinking.wrapper import WrapperThinker, unwrap_params
 from coconut_jax.tokens.batching import Prompt
 
 Exploration = Literal["svp", "dropout", "noise", "text"]
@@ -29,16 +29,21 @@ VALUE_FACTORS = "value_factors"  # The name of the result of `factor_value_matri
 EXPLORATION_STREAM = 2**30  # Separates these draws from the dropout masks, which fold in positions.
 
 
-def select_policy_params(params: Params) -> Params:
-    return {name: params[name] for name in params if name not in (REFERENCE, VALUE_FACTORS)}
+@runtime_checkable
+class DensityThinker(Protocol):
+    """A stochastic thinker whose thoughts have a probability density, which is optimized too."""
+
+    def compute_thought_log_probs(
+        self, params: Params, hidden: Thoughts, thoughts: Thoughts
+    ) -> Float[Array, "batch thought"]:
+        """Returns the log-density of each of `thoughts`, given the state that it was made from."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ExploringThinker(Thinker):
-    """Runs `policy`, with exploration if it gets seeds, and unchanged otherwise.
+class ExploringThinker(WrapperThinker):
+    """Runs the policy `inner`, with exploration if it gets seeds, and unchanged otherwise.
 
     Attributes:
-        policy: The thinker of the run that is continued.
         exploration: "svp" perturbs the value matrices, "dropout" applies dropout, and "noise" adds
             Gaussian noise to each thought. "text" adds nothing. The text is never perturbed.
         scale: The standard deviation, or the dropout rate.
@@ -46,28 +51,16 @@ class ExploringThinker(Thinker):
         has_reference: Whether the parameters include `REFERENCE`.
     """
 
-    policy: Thinker
     exploration: Exploration
     scale: float
     trains_only_values: bool = False
     has_reference: bool = True
 
-    is_stochastic: ClassVar[bool] = True
-
-    @property
-    def feeds_back(self) -> bool:  # type: ignore[override]  # Here it depends on a field.
-        return self.policy.feeds_back
-
-    @property
-    def backbone_count(self) -> int:  # type: ignore[override]
-        return self.policy.backbone_count
-
-    def with_fixed_count(self) -> "ExploringThinker":
-        return dataclasses.replace(self, policy=self.policy.with_fixed_count())
+    derived_names: ClassVar = (REFERENCE, VALUE_FACTORS)
 
     def initial_params(self, architecture: Architecture, backbone: Params, key: Array) -> Params:
-        params = self.policy.select_inference_params(
-            self.policy.initial_params(architecture, backbone, key)
+        params = self.inner.select_inference_params(
+            self.inner.initial_params(architecture, backbone, key)
         )
         # The first iteration computes these entries, after the policy's weights have been loaded.
         derived_shapes = jax.eval_shape(
@@ -81,24 +74,18 @@ class ExploringThinker(Thinker):
         """Returns the untrained entries that are computed from the policy's current `params`."""
         derived = {}
         if includes_reference:  # It needs buffers of its own, since the update donates them.
-            derived[REFERENCE] = jax.tree.map(jnp.copy, select_policy_params(params))
+            derived[REFERENCE] = jax.tree.map(jnp.copy, unwrap_params(self, params))
         if self.exploration == "svp":
             backbone = self.get_backbone_params(params)
             derived[VALUE_FACTORS] = value_noise.factor_value_matrices(architecture, backbone)
         return derived
-
-    def get_backbone_params(self, params: Params) -> Params:
-        return self.policy.get_backbone_params(params)
-
-    def with_backbone(self, params: Params, backbone: Params) -> Params:
-        return self.policy.with_backbone(params, backbone)
 
     def select_inference_params(self, params: Params) -> Params:
         return {name: params[name] for name in params if name != REFERENCE}
 
     def trained(self, params: Params) -> Params:
         if not self.trains_only_values:
-            return self.policy.trained(select_policy_params(params))
+            return self.inner.trained(unwrap_params(self, params))
         layers = {
             name: {module: {"kernel": layer[module]["kernel"]}}
             for name, layer in self.get_backbone_params(params).items()
@@ -133,7 +120,7 @@ class ExploringThinker(Thinker):
             shape = (*prompt.thinks.shape, model.architecture.width)
             noise = self.scale * draw_normal(fold_in(seeds, EXPLORATION_STREAM), *shape[1:])
             patch = (patch or Patch(jnp.zeros(shape[:2], bool), noise))._replace(noise=noise)
-        return self.policy.think(model, params, prompt, seeds, patch)
+        return self.inner.think(model, params, prompt, seeds, patch)
 
     def replay_thoughts(
         self, model: Transformer, params: Params, prompt: Prompt, seeds: Array, thoughts: Thoughts
@@ -147,8 +134,8 @@ class ExploringThinker(Thinker):
     def _perturb_model(
         self, model: Transformer, params: Params, seeds: ExampleSeeds
     ) -> tuple[Transformer, Params]:
-        """Returns the model and the parameters that `policy` thinks with."""
-        policy_params = select_policy_params(params)
+        """Returns the model and the parameters that `inner` thinks with."""
+        policy_params = unwrap_params(self, params)
         if seeds is not None and self.exploration == "svp":
             backbone = value_noise.perturb_values(
                 self.get_backbone_params(params),

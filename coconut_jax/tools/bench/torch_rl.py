@@ -9,18 +9,21 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from coconut_jax.methods import grpo
+from coconut_jax.methods.settings import Settings
+from coconut_jax.rl import grpo
+from coconut_jax.rl.algorithms import DEFAULT_CLIP_RANGE
 from coconut_jax.tokens.layout import Row
 from coconut_jax.tools.bench.torch_coconut import KeyValueState, TorchCoconut
 
 
-class TorchGrpo:
-    """Trains the value matrices of `model`. Every reply has `token_count` tokens.
+class TorchPolicyTrainer:
+    """Trains the value matrices of `model`. Every reply has `max_new_tokens` tokens.
 
-    Its rewards are random, and so every group is mixed, as in `workloads.make_grpo_workload`.
+    Its rewards are random, and so every group is mixed, as in `rl.make_workload`.
     """
 
-    def __init__(self, model: TorchCoconut, options: grpo.Options, token_count: int) -> None:
+    def __init__(self, model: TorchCoconut, settings: Settings) -> None:
+        options, token_count = grpo.Options(**settings.options), settings.max_new_tokens
         self.policy = model.eval().requires_grad_(False)
         self.reference, self.options, self.token_count = copy.deepcopy(model), options, token_count
         self.width = model.head.weight.shape[1]
@@ -48,7 +51,7 @@ class TorchGrpo:
             if update == 0:
                 old_log_probs = log_probs.detach()
             ratios, log_ratios = (log_probs - old_log_probs).exp(), reference_log_probs - log_probs
-            clipped = ratios.clamp(1 - options.clip_range, 1 + options.clip_range)
+            clipped = ratios.clamp(1 - DEFAULT_CLIP_RANGE, 1 + DEFAULT_CLIP_RANGE)
             loss = -torch.min(ratios * advantages, clipped * advantages).sum(1).mean()
             loss = loss + options.kl_weight * (log_ratios.expm1() - log_ratios).mean()
             self.optimizer.zero_grad()
