@@ -15,46 +15,14 @@ import tqdm
 from absl import flags
 
 import coconut_jax
-from coconut_jax.commands import (
-    analyze,
-    bench,
-    data,
-    estimate,
-    evaluate,
-    export,
-    generate,
-    import_run,
-    inspect,
-    prompt,
-    share,
-    table,
-    train,
-)
-from coconut_jax.commands.command import HOST_FLAGS, Command, Flag
+from coconut_jax.commands.catalog import COMMANDS, HOST_FLAGS, PROCESS_FLAGS
 from coconut_jax.commands.usage import format_command_help, format_overview
-from coconut_jax.methods.catalog import (
-    get_all_option_types,
-    import_method_files,
-)
+from coconut_jax.methods.catalog import get_all_option_types, import_method_files
+from coconut_jax.runtime.declarations import Flag
 from coconut_jax.runtime.environment import set_default_variables
 from coconut_jax.runtime.errors import CoconutError, Interrupted, escape_control_characters, look_up
 from coconut_jax.runtime.flags import get_scalar_type, is_nullable, parse_value
 
-COMMANDS = {
-    "train": train.COMMAND,
-    "eval": evaluate.COMMAND,
-    "generate": generate.COMMAND,
-    "inspect": inspect.COMMAND,
-    "data": data.COMMAND,
-    "table": table.COMMAND,
-    "analyze": analyze.COMMAND,
-    "prompt": prompt.COMMAND,
-    "import": import_run.COMMAND,
-    "export": export.COMMAND,
-    "share": share.COMMAND,
-    "estimate": estimate.COMMAND,
-    "bench": bench.COMMAND,
-}
 GARBAGE_COLLECTION_THRESHOLD = 200_000  # The net allocations between two collections.
 REPEATABLE_FLAGS = ("method_file", "sweep")  # For any other flag, the last value applies.
 FLAG_DEFINERS: dict[type, Callable[..., Any]] = {
@@ -105,50 +73,40 @@ def _run_command(arguments: list[str]) -> str | None:
         return format_overview(COMMANDS)
     name = arguments[0]
     command = look_up("command", name, COMMANDS)
-    needs_help = bool({"--help", "-h"} & set(arguments))
-    # The method file defines more flags, so a first pass skips those that are unknown.
-    values, unparsed = _parse_flags(arguments, command.flags, known_only=True)
+    accepted, needs_help = command.read_flags(), bool({"--help", "-h"} & set(arguments))
+    # A method's options are unknown until its file is imported, so this pass skips them.
+    values, unparsed = _parse_flags(arguments, accepted, needs_help or command.has_method_options)
     if needs_help:
         import_method_files(values.get("method_file", ()))
         return format_command_help(name, command)
-    if not command.has_method_options:
-        _parse_flags(arguments, command.flags)
-    if not unparsed:
-        _require_flags(name, command, values)
     from coconut_jax.runtime import hosts  # noqa: PLC0415  --help does not need JAX.
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # Libraries print too.
-        if host_flags := {flag: values[flag] for flag in HOST_FLAGS if flag in values}:
+        host_flags = {flag: values[flag] for flag in HOST_FLAGS if flag in values}
+        if host_flags or "method_file" in values:  # The file may initialize JAX's backend.
             hosts.join(**host_flags)
-        if "method_file" in values:
-            hosts.join()  # The file may initialize JAX's backend.
-            import_method_files(values["method_file"])
+        import_method_files(values.get("method_file", ()))
         if unparsed:
-            values, _ = _parse_flags(arguments, command.flags | _list_option_flags(values))
-            _require_flags(name, command, values)
+            values, _ = _parse_flags(arguments, accepted | _list_option_flags(values))
+        if missing := [f"--{x}" for x in accepted if accepted[x].is_required and x not in values]:
+            raise CoconutError(f"{name} needs {' and '.join(missing)}. See {name} --help.")
         if "attention" in values:
             coconut_jax.set_attention(values["attention"])
         if values.get("allow_changed_code"):
             stack.enter_context(coconut_jax.allow_changed_code())
-        handled = (*HOST_FLAGS, "method_file", "allow_changed_code", "attention", "json")
-        keywords = {flag: value for flag, value in values.items() if flag not in handled}
+        keywords = {flag: value for flag, value in values.items() if flag not in PROCESS_FLAGS}
         result = getattr(coconut_jax, command.function)(**keywords)
     format_result = json.dumps if values.get("json") else command.format_result
     return format_result(result) if hosts.is_leader() else None
 
 
-def _require_flags(name: str, command: Command, values: Mapping[str, Any]) -> None:
-    inherits_dataset = name == "train" and "method" in values  # train checks the rest.
-    required = () if inherits_dataset else command.required
-    if missing := [f"--{flag}" for flag in required if flag not in values]:
-        raise CoconutError(f"{name} needs {' and '.join(missing)}. See {name} --help.")
-
-
 def _list_option_flags(values: Mapping[str, Any]) -> dict[str, Flag]:
     """Returns a flag for each option of any method, with the types of the methods in `values`."""
     methods = values.get("methods", values.get("method", "coconut")).replace(" ", "").split(",")
-    return {name: (annotation, name) for name, annotation in get_all_option_types(methods).items()}
+    return {
+        name: Flag(annotation, name) for name, annotation in get_all_option_types(methods).items()
+    }
 
 
 def _parse_flags(
@@ -159,10 +117,10 @@ def _parse_flags(
     Each call has its own `FlagValues`, and does not use absl's global one.
     """
     flag_values = flags.FlagValues()
-    for name, (annotation, description) in accepted.items():
-        flag_type = str if is_nullable(annotation) else get_scalar_type(annotation)
+    for name, flag in accepted.items():
+        flag_type = str if is_nullable(flag.annotation) else get_scalar_type(flag.annotation)
         define = flags.DEFINE_multi_string if name in REPEATABLE_FLAGS else FLAG_DEFINERS[flag_type]
-        define(name, None, description, flag_values=flag_values)
+        define(name, None, flag.description, flag_values=flag_values)
     try:
         _, *unparsed = flag_values(arguments, known_only=known_only)
     except (flags.Error, UnicodeDecodeError) as error:
@@ -171,7 +129,7 @@ def _parse_flags(
         raise CoconutError(f"Unexpected {unparsed[0]!r}. Write --flag=value, and quote any spaces.")
     values = {name: x for name, x in flag_values.flag_values_dict().items() if x is not None}
     for name, text in values.items():
-        if is_nullable(annotation := accepted[name][0]):
+        if is_nullable(annotation := accepted[name].annotation):
             values[name] = parse_value(name, text, annotation)
     if "sweep" in values:
         values["sweep"] = ";".join(values["sweep"])

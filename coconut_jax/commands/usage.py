@@ -1,19 +1,21 @@
 """The text of `--help`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from coconut_jax.commands.command import Command
+from coconut_jax.commands.catalog import SETTING_FLAGS, Command
 from coconut_jax.methods.catalog import describe_options, list_method_names
-from coconut_jax.methods.settings import Settings
+from coconut_jax.runtime.declarations import Flag, format_value
+from coconut_jax.tools.bench.parts import PARTS
+from coconut_jax.tools.estimation.gpus import GPU_SPECS
 from coconut_jax.training.presets import PRESETS
 
-# The settings whose default comes from the device or the data, and not from a preset.
-DERIVED_DEFAULTS = {
-    "preset": "tiny on a CPU, and otherwise paper",
-    "dtype": "bfloat16 for a pretrained model, where the device has it",
-    "recipe": "from the data",
-}
-FITTED_SETTINGS = ("epochs", "max_stage")
+# Importing `NAMED_DATASETS` takes a second, so --help uses this copy. A test checks for omissions.
+DATASET_NAMES = (
+    *("prosqa", "prosqa_balanced", "prosqa_mixed", "prosqa_toy", "prosqa_official"),
+    *("prontoqa", "prontoqa_balanced", "routes", "two_people", "arithmetic", "arithmetic_easy"),
+    *("gsm8k", "gsm8k_aug", "multiplication", "svamp", "gsm_hard", "multiarith"),
+)
+FLAGFILE_FLAG = Flag(str, "Read more flags from this file, one to a line.")
 
 
 def format_overview(commands: Mapping[str, Command]) -> str:
@@ -23,39 +25,34 @@ def format_overview(commands: Mapping[str, Command]) -> str:
 
 
 def format_command_help(name: str, command: Command) -> str:
-    usage = " ".join(f"--{flag}=..." for flag in command.required)
-    lines = [f"Usage: coconut-jax {name} {usage}\n", command.description, ""]
-    for flag, (_, description) in command.flags.items():
-        lines.append(_format_flag(flag, description, _describe_default(flag, command)))
-    lines.append(_format_flag("flagfile", "Read more flags from this file, one to a line."))
-    if "epochs" in command.flags:
+    flags = command.read_flags() | {"flagfile": FLAGFILE_FLAG}
+    usage = " ".join(f"--{flag}=..." for flag in flags if flags[flag].is_required)
+    lines = [f"Usage: coconut-jax {name} {usage or '--flag=value ...'}\n", command.description, ""]
+    choices = {"dataset": DATASET_NAMES, "device": GPU_SPECS, "parts": PARTS}
+    for flag_name, flag in flags.items():
+        if flag is SETTING_FLAGS.get(flag_name):
+            lines.append(_format_setting(flag_name, flag))
+        else:
+            lines.append(_format_flag(flag_name, flag, choices.get(flag_name, ())))
+    if command.has_method_options:
         lines.append("\nThe recipes gsm8k and multiplication change some of paper's defaults.")
-    for method in list_method_names() if command.has_method_options else ():
-        if options := describe_options(method):
-            lines.append(f"\nOptions of {method}:")
-            lines += [_format_flag(option, *options[option]) for option in options]
+        for method in list_method_names():
+            if options := describe_options(method):
+                lines.append(f"\nOptions of {method}:")
+                lines += [_format_flag(option, flag) for option, flag in options.items()]
     return "\n".join(lines)
 
 
-def _format_flag(name: str, description: str, default: str = "") -> str:
-    return f"  --{name:18} {description}" + (f" (default: {default})" if default else "")
+def _format_flag(name: str, flag: Flag, choices: Iterable[str] = ()) -> str:
+    default = flag.default and f"(default: {flag.default})"
+    parts = flag.description, f"Built in: {', '.join(choices)}." if choices else "", default
+    return f"  --{name:18} {' '.join(filter(None, parts))}"
 
 
-def _describe_default(flag: str, command: Command) -> str:
-    """Returns the default of the command's function, or else the values in the presets."""
-    if flag in command.defaults:
-        return command.defaults[flag]
-    if flag not in Settings.get_names() or flag in command.own_flags:
-        return ""
-    if flag in DERIVED_DEFAULTS:
-        return DERIVED_DEFAULTS[flag]
-    values = {name: _format_value(getattr(preset, flag)) for name, preset in PRESETS.items()}
-    if len(set(values.values())) == 1 or "preset" not in command.flags:
-        return values["paper"]
-    by_preset = ", ".join(f"{value} under {name}" for name, value in values.items())
-    return f"fitted to the data; on ProsQA, {by_preset}" if flag in FITTED_SETTINGS else by_preset
-
-
-def _format_value(value: object) -> str:
-    """Returns `value` as a user would type it on the command line."""
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+def _format_setting(name: str, flag: Flag) -> str:
+    """Shows the value under each preset, unless the help text itself states the default."""
+    values = {key: format_value(getattr(preset, name)) for key, preset in PRESETS.items()}
+    by_preset = ", ".join(f"{value} under {preset}" for preset, value in values.items())
+    default = by_preset if len(set(values.values())) > 1 else values["paper"]
+    flag = flag._replace(default="" if "By default" in flag.description else default)
+    return _format_flag(name, flag, list_method_names() if name == "method" else ())

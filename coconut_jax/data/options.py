@@ -2,59 +2,46 @@
 
 import dataclasses
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Annotated, Any, Literal, get_args
 
 from coconut_jax.runtime.errors import CoconutError, look_up
-from coconut_jax.runtime.flags import Flags, define_flag
+from coconut_jax.runtime.flags import Flags, Range, get_union_members
 
 MAX_HOPS = 14  # Deeper ProsQA graphs would need more concept names than ProsQA has.
 ROLES = ("question", "steps", "answer")
-INDEX_BASES = ("from_0", "from_1", "text")  # The values of --answers_are.
 FILE_FLAGS = (*(f"{r}_{kind}" for kind in ("column", "template") for r in ROLES), "answers_are")
 
 
 @dataclasses.dataclass(frozen=True)
 class DataOptions(Flags):
-    hops: int | None = define_flag("ProntoQA: the number of hops in a proof.", None, low=1, high=50)
-    max_hops: int | None = define_flag(
-        "prosqa_balanced: the maximum number of hops in a proof.", None, low=3, high=MAX_HOPS
-    )
-    negation: bool | None = define_flag(
-        "prosqa_balanced: add a negated statement that rules out the wrong option.", None
-    )
-    digits: int | None = define_flag(
-        "multiplication: the number of digits in each operand.", None, low=1, high=20
-    )
-    test_file: str | None = define_flag(
-        "multiplication: use this file as the test split, and exclude it from training.", None
-    )
-    sentences: bool | None = define_flag(
-        "gsm8k: use the sentences as steps, instead of their equations.", None
-    )
-    local_files: str | None = define_flag(
-        "A directory with a published dataset's files, to read instead of downloading.", None
-    )
-    question_column: str | None = define_flag(
-        "Files: all fields of the question, as in a.b,c.", None
-    )
-    steps_column: str | None = define_flag(
-        "Files: the field or fields with the steps, or none.", None
-    )
-    answer_column: str | None = define_flag("Files: the field or fields with the answer.", None)
-    answers_are: str | None = define_flag(
-        "Files with options: whether a numeric answer is an option's index or its text.",
-        None,
-        choices=INDEX_BASES,
-    )
-    question_template: str | None = define_flag(
-        "Files: a Jinja template, as in '{{ a }} {{ b }}'. It overrides --question_column.", None
-    )
-    steps_template: str | None = define_flag(
-        "Files: a Jinja template with one step on each line. It overrides --steps_column.", None
-    )
-    answer_template: str | None = define_flag(
-        "Files: a Jinja template of the answer. It overrides --answer_column.", None
-    )
+    hops: Annotated[int | None, Range(1, 50)] = None
+    """ProntoQA: the number of hops in a proof."""
+    max_hops: Annotated[int | None, Range(3, MAX_HOPS)] = None
+    """prosqa_balanced: the maximum number of hops in a proof."""
+    negation: bool | None = None
+    """prosqa_balanced: add a negated statement that rules out the wrong option."""
+    digits: Annotated[int | None, Range(1, 20)] = None
+    """multiplication: the number of digits in each operand."""
+    test_file: str | None = None
+    """multiplication: use this file as the test split, and exclude it from training."""
+    sentences: bool | None = None
+    """gsm8k: use the sentences as steps, instead of their equations."""
+    local_files: str | None = None
+    """A directory with a published dataset's files, to read instead of downloading."""
+    question_column: str | None = None
+    """Files: all fields of the question, as in a.b,c."""
+    steps_column: str | None = None
+    """Files: the field or fields with the steps, or none."""
+    answer_column: str | None = None
+    """Files: the field or fields with the answer."""
+    answers_are: Literal["from_0", "from_1", "text"] | None = None
+    """Files with options: whether a numeric answer is an option's index or its text."""
+    question_template: str | None = None
+    """Files: a Jinja template, as in '{{ a }} {{ b }}'. It overrides --question_column."""
+    steps_template: str | None = None
+    """Files: a Jinja template with one step on each line. It overrides --steps_column."""
+    answer_template: str | None = None
+    """Files: a Jinja template of the answer. It overrides --answer_column."""
 
     def get_template(self, role: str) -> str | None:
         """Returns --<role>_template, where `role` is one of `ROLES`."""
@@ -100,3 +87,6 @@ class DataOptions(Flags):
                 f"{dataset} has no use for {unsupported_flags[0]}. "
                 f"Its data flags: {supported_flags}."
             )
+
+
+INDEX_BASES = get_args(get_union_members(DataOptions.get_types()["answers_are"])[0])

@@ -16,13 +16,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from coconut_jax.methods.functions import REGISTERED_FUNCTIONS, FunctionOption
 from coconut_jax.methods.options import (
     NoOptions,
-    OptionHelp,
     create_options,
     get_option_types,
-    read_option_help,
     require_valid_options,
 )
 from coconut_jax.methods.settings import CURRICULUM_SETTINGS, RECIPES, Settings, SourceRun
+from coconut_jax.runtime.declarations import Flag, read_flags
 from coconut_jax.runtime.errors import CoconutError, look_up
 from coconut_jax.runtime.source_code import compute_code_digest, find_importing_file
 
@@ -197,14 +196,14 @@ def get_all_option_types(preferred_methods: Collection[str] = ()) -> dict[str, A
     }
 
 
-def describe_options(name: str) -> dict[str, OptionHelp]:
+def describe_options(name: str) -> dict[str, Flag]:
     """Returns the help text of the method's options, without importing a built-in method."""
     if name in PACKAGE_METHODS:
         path = Path(__file__).parents[2].joinpath(*PACKAGE_METHODS[name].split("."))
-        return read_option_help(path.with_suffix(".py"), "Options")
-    descriptions: dict[str, OptionHelp] = {}
+        return read_flags(path.with_suffix(".py"), "Options")
+    descriptions: dict[str, Flag] = {}
     for base in filter(dataclasses.is_dataclass, reversed(find_method(name).options_class.__mro__)):
-        descriptions |= read_option_help(Path(inspect.getfile(base)), base.__name__)
+        descriptions |= read_flags(Path(inspect.getfile(base)), base.__name__)
     return descriptions
 
 

@@ -6,12 +6,11 @@ A setting that only one method or one family of methods uses is an option in tha
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from coconut_jax.runtime.errors import CoconutError
-from coconut_jax.runtime.flags import MAX_SEED, Flags, define_flag
+from coconut_jax.runtime.flags import MAX_SEED, Flags, Range
 
-RECIPES = ("prosqa", "gsm8k", "multiplication")
 MAX_STAGE = 200
 MAX_THOUGHTS = 1000
 SOURCE_RUN_KEY = "policy"  # The name of `Settings.source_run` in config.json.
@@ -43,133 +42,114 @@ class SourceRun(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Settings(Flags):
-    """A run's settings. `train --help` describes those that are flags."""
+    """A run's settings. Each field is a flag, and its docstring is the help text."""
 
-    method: str = define_flag(
-        "coconut, or one of its baselines, variants and successors.", "coconut"
-    )
-    preset: str = define_flag("paper, small or tiny.", "paper")
-    seed: int = define_flag(
-        "Seeds the initial weights, the data order, stage mixing and dropout.", 0, high=MAX_SEED
-    )
-    model: str | None = define_flag(
-        "A Hugging Face model name or a local directory.", "openai-community/gpt2"
-    )
-    init_from: str | None = define_flag(
-        "A run whose weights to start from. A cot run replaces the CoT stage.", None
-    )
-    mean_markers: bool = define_flag(
-        'Initialize new marker tokens with the mean embedding, instead of that of "<<".', False
-    )
-    dtype: str = define_flag(
-        "The precision of matmuls.", "float32", choices=("float32", "bfloat16")
-    )
-    width: int | None = define_flag(
-        "tiny, small: the model's width, a multiple of 32.", None, 32, 4096
-    )
-    layers: int | None = define_flag("tiny, small: the number of layers.", None, 2, 64)
-    layer_order: str | None = define_flag(
-        "The layer that runs at each depth, as in 0,1,0,1. Repeated layers share weights.", None
-    )
-    convolution_width: int = define_flag(
-        "tiny, small: the size of the causal convolutions (Canon layers), or 0.", 0, high=16
-    )
+    method: str = "coconut"
+    """coconut, one of its baselines, variants and successors, or one from --method_file."""
+    preset: str = "paper"
+    """The preset that the other settings' defaults come from."""
+    seed: Annotated[int, Range(0, MAX_SEED)] = 0
+    """Seeds the initial weights, the data order, stage mixing and dropout."""
+    model: str | None = "openai-community/gpt2"
+    """A Hugging Face model name or a local directory."""
+    init_from: str | None = None
+    """A run whose weights to start from. A cot run replaces the CoT stage."""
+    mean_markers: bool = False
+    """Initialize new marker tokens with the mean embedding, instead of that of "<<"."""
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    """The matmuls' precision. By default, bfloat16 for a pretrained model, if the device has it."""
+    width: Annotated[int | None, Range(32, 4096)] = None
+    """tiny, small: the model's width, a multiple of 32."""
+    layers: Annotated[int | None, Range(2, 64)] = None
+    """tiny, small: the number of layers."""
+    layer_order: str | None = None
+    """The layer that runs at each depth, as in 0,1,0,1. Repeated layers share weights."""
+    convolution_width: Annotated[int, Range(0, 16)] = 0
+    """tiny, small: the size of the causal convolutions (Canon layers), or 0."""
 
-    epochs: int = define_flag(
-        "The maximum number of epochs. The last stage gets the remainder.", 50, 1, 10_000
-    )
-    epochs_per_stage: int = define_flag(
-        "The maximum number of epochs in each stage before the last.", 5, 1, 1000
-    )
-    cot_epochs: int = define_flag(
-        "Epochs of plain CoT as stage 0, or of icot_kd's teacher.", 0, high=1000
-    )
-    min_epoch_size: int = define_flag(
-        "An epoch repeats the data until it has this many examples.", 0, high=10_000_000
-    )
-    advance_at: float | None = define_flag(
-        "Leave a stage early at this validation accuracy, or none.", None, high=1
-    )
-    closing_epochs: float | None = define_flag(
-        "End this many epochs after the last stage reaches advance_at, or none.", None, 1e-6, 10_000
-    )
-    validations_per_epoch: int = define_flag(
-        "Evenly spaced validations and checkpoints in an epoch. A stage can end at each.",
-        1,
-        1,
-        1000,
-    )
-    easy_epochs: int = define_flag(
-        "prosqa_mixed: the number of initial epochs with smaller graphs.", 0, high=10_000
-    )
-    max_stage: int = define_flag(
-        "The last stage that adds thoughts. After it, all steps are dropped.", 6, high=MAX_STAGE
-    )
-    thoughts_per_step: int = define_flag("Thoughts that replace each dropped step.", 1, high=100)
-    pad_thoughts: bool = define_flag(
-        "After max_stage, give short proofs the full number of thoughts.", True
-    )
-    backwards: bool = define_flag("Replace the last steps first, instead of the first.", False)
-    chain_thoughts: int | None = define_flag(
-        "Replace all steps at once by this many thoughts.", None, 1, MAX_THOUGHTS
-    )
-    all_stages: bool = define_flag(
-        "Train all stages in every update, each on its next step only.", False
-    )
-    answer_warmup: int = define_flag(
-        "all_stages: the updates over which the answers' weight grows from 0 to 1.", 0, high=10**9
-    )
-    stage_mixing: float = define_flag(
-        "The fraction of examples that are laid out for a random stage.", 0.0, high=1
-    )
-    mix_first_stage: bool = define_flag(
-        "Apply stage_mixing in stage 0 too. Without it, that stage computes no thoughts.", True
-    )
+    epochs: Annotated[int, Range(1, 10_000)] = 50
+    """The maximum number of epochs. The last stage gets the remainder.
 
-    lora_rank: int = define_flag("Freeze the model, and train adapters of this rank.", 0, high=4096)
-    lora_alpha: float = define_flag(
-        "Adapters are scaled by lora_alpha / lora_rank.", 32.0, 1e-6, 1e6
-    )
-    lora_dropout: float = define_flag("The dropout rate of the adapters' inputs.", 0.1, high=0.99)
-    lora_embeddings: bool = define_flag(
-        "With LoRA, also train the embeddings of the markers and <eos>.", True
-    )
+    The default is fitted to the data, and is shown for ProsQA.
+    """
+    epochs_per_stage: Annotated[int, Range(1, 1000)] = 5
+    """The maximum number of epochs in each stage before the last."""
+    cot_epochs: Annotated[int, Range(0, 1000)] = 0
+    """Epochs of plain CoT as stage 0, or of icot_kd's teacher."""
+    min_epoch_size: Annotated[int, Range(0, 10_000_000)] = 0
+    """An epoch repeats the data until it has this many examples."""
+    advance_at: Annotated[float | None, Range(0, 1)] = None
+    """Leave a stage early at this validation accuracy, or none."""
+    closing_epochs: Annotated[float | None, Range(1e-6, 10_000)] = None
+    """End this many epochs after the last stage reaches advance_at, or none."""
+    validations_per_epoch: Annotated[int, Range(1, 1000)] = 1
+    """Evenly spaced validations and checkpoints in an epoch. A stage can end at each."""
+    easy_epochs: Annotated[int, Range(0, 10_000)] = 0
+    """prosqa_mixed: the number of initial epochs with smaller graphs."""
+    max_stage: Annotated[int, Range(0, MAX_STAGE)] = 6
+    """The last stage that adds thoughts. After it, all steps are dropped.
 
-    batch_size: int = define_flag("Examples in one update, over all devices.", 128, 1, 100_000)
-    balance_batches: bool = define_flag(
-        "Stratify an epoch's batches by question length, so that they need less padding.", False
-    )
-    optimizer: str = define_flag("The optimizer.", "adamw", choices=("adamw", "muon"))
-    adamw_rate_ratio: float = define_flag(
-        "muon: the rate of AdamW, which trains all but the matrices, over that of Muon.",
-        0.5,
-        high=100,
-    )
-    learning_rate: float = define_flag("The peak learning rate.", 1e-4, high=1000)
-    weight_decay: float = define_flag(
-        "Decoupled weight decay, on every parameter.", 0.01, high=1000
-    )
-    clip_norm: float | None = define_flag("Clip the gradient to this norm, or none.", None, 1e-12)
-    warmup: int = define_flag(
-        "Updates of linear warm-up at the start of each stage.", 0, high=10**9
-    )
-    warmup_share: float = define_flag(
-        "The warm-up as a fraction of all updates. The longer of the two applies.", 0.0, high=1
-    )
-    cooldown: float = define_flag(
-        "The final fraction of updates, in which the learning rate decays to 0.", 0.0, high=1
-    )
-    cosine: bool = define_flag("Use a cosine decay, instead of a linear one.", False)
-    reset_optimizer: str = define_flag(
-        "When the optimizer's state is reset.", "epoch", choices=("epoch", "stage", "never")
-    )
+    The default is fitted to the data, and is shown for ProsQA.
+    """
+    thoughts_per_step: Annotated[int, Range(0, 100)] = 1
+    """Thoughts that replace each dropped step."""
+    pad_thoughts: bool = True
+    """After max_stage, give short proofs the full number of thoughts."""
+    backwards: bool = False
+    """Replace the last steps first, instead of the first."""
+    chain_thoughts: Annotated[int | None, Range(1, MAX_THOUGHTS)] = None
+    """Replace all steps at once by this many thoughts."""
+    all_stages: bool = False
+    """Train all stages in every update, each on its next step only."""
+    answer_warmup: Annotated[int, Range(0, 10**9)] = 0
+    """all_stages: the updates over which the answers' weight grows from 0 to 1."""
+    stage_mixing: Annotated[float, Range(0, 1)] = 0.0
+    """The fraction of examples that are laid out for a random stage."""
+    mix_first_stage: bool = True
+    """Apply stage_mixing in stage 0 too. Without it, that stage computes no thoughts."""
 
-    max_new_tokens: int = define_flag(
-        "The decoding limit. It grows to fit the longest proof.", 128, 1, 32_768
-    )
-    eval_examples: int | None = define_flag("Score only this many examples of a split.", None, 1)
-    recipe: str = define_flag("paper: the task whose recipe is used.", "prosqa", choices=RECIPES)
+    lora_rank: Annotated[int, Range(0, 4096)] = 0
+    """Freeze the model, and train adapters of this rank."""
+    lora_alpha: Annotated[float, Range(1e-6, 1e6)] = 32.0
+    """Adapters are scaled by lora_alpha / lora_rank."""
+    lora_dropout: Annotated[float, Range(0, 0.99)] = 0.1
+    """The dropout rate of the adapters' inputs."""
+    lora_embeddings: bool = True
+    """With LoRA, also train the embeddings of the markers and <eos>."""
 
+    batch_size: Annotated[int, Range(1, 100_000)] = 128
+    """Examples in one update, over all devices."""
+    balance_batches: bool = False
+    """Stratify an epoch's batches by question length, so that they need less padding."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """The optimizer."""
+    adamw_rate_ratio: Annotated[float, Range(0, 100)] = 0.5
+    """muon: the rate of AdamW, which trains all but the matrices, over that of Muon."""
+    learning_rate: Annotated[float, Range(0, 1000)] = 1e-4
+    """The peak learning rate."""
+    weight_decay: Annotated[float, Range(0, 1000)] = 0.01
+    """Decoupled weight decay, on every parameter."""
+    clip_norm: Annotated[float | None, Range(1e-12)] = None
+    """Clip the gradient to this norm, or none."""
+    warmup: Annotated[int, Range(0, 10**9)] = 0
+    """Updates of linear warm-up at the start of each stage."""
+    warmup_share: Annotated[float, Range(0, 1)] = 0.0
+    """The warm-up as a fraction of all updates. The longer of the two applies."""
+    cooldown: Annotated[float, Range(0, 1)] = 0.0
+    """The final fraction of updates, in which the learning rate decays to 0."""
+    cosine: bool = False
+    """Use a cosine decay, instead of a linear one."""
+    reset_optimizer: Literal["epoch", "stage", "never"] = "epoch"
+    """When the optimizer's state is reset."""
+
+    max_new_tokens: Annotated[int, Range(1, 32_768)] = 128
+    """The decoding limit. It grows to fit the longest proof."""
+    eval_examples: Annotated[int | None, Range(1)] = None
+    """Score only this many examples of a split."""
+    recipe: Literal["prosqa", "gsm8k", "multiplication"] = "prosqa"
+    """paper: the task whose recipe is used. By default, it is inferred from the data."""
+
+    _: dataclasses.KW_ONLY  # The following fields are not flags.
     toy_data: bool = False  # Whether generated data sets are the small toy versions.
     imported: bool = False  # Whether the weights came from `import`, and not from training.
     source_run: SourceRun | None = None  # Set if the method continues a run.
@@ -224,3 +204,6 @@ class Settings(Flags):
     def count_passes(self, example_count: int) -> int:
         """Returns how many passes over `example_count` examples make one epoch."""
         return max(1, math.ceil(self.min_epoch_size / example_count))
+
+
+RECIPES: tuple[str, ...] = get_args(Settings.get_types()["recipe"])

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from coconut_jax.data.memory import AnyDataset, Dataset, to_dataset
 from coconut_jax.inference.scoring import choose_scorer
@@ -32,7 +32,7 @@ from coconut_jax.run.user_code import compute_code_digests, require_same_code
 from coconut_jax.runtime import devices, hosts, plotting, storage
 from coconut_jax.runtime.console import log_message
 from coconut_jax.runtime.errors import CoconutError
-from coconut_jax.runtime.flags import check_type, require_in_range
+from coconut_jax.runtime.flags import Range, check_type
 from coconut_jax.runtime.public import public_api
 from coconut_jax.training import memory
 from coconut_jax.training.update_rule import get_update_rule
@@ -53,10 +53,10 @@ def train(
     *,
     workdir: storage.PathLike | None = None,
     preset: str | None = None,
-    max_steps: int | None = None,
-    max_minutes: float | None = None,
-    checkpoint_every: int | None = None,
-    micro_batch_size: int | None = None,
+    max_steps: Annotated[int | None, Range(1)] = None,
+    max_minutes: Annotated[float | None, Range(0)] = None,
+    checkpoint_every: Annotated[int | None, Range(1)] = None,
+    micro_batch_size: Annotated[int | None, Range(1)] = None,
     remat: bool | None = None,
     mesh: str | None = None,
     profile: bool = False,
@@ -68,19 +68,20 @@ def train(
     """Trains a new run, resumes one, or extends one to more `epochs`.
 
     Args:
-        dataset: A name, a file or a directory. Or examples in memory: a list of dictionaries, a
-            Hugging Face data set, or a dictionary with either for each split. A method that
-            continues the run `init_from` takes that run's by default.
+        dataset: A file, a directory of splits, or a name. In Python, also examples in memory: a
+            list of dictionaries, a Hugging Face data set, or a dictionary with either for each
+            split. A method that continues `init_from` takes that run's by default.
         workdir: The run directory. By default, one under runs/.
         preset: "paper", "small" or "tiny". By default, that of `init_from`, or else "tiny" on a CPU
             and "paper" elsewhere.
         max_steps: Stops when the run has made this many updates in total.
-        max_minutes: Stops when this call has taken this long.
+        max_minutes: Stops when this call has taken this long. The same call resumes the run.
         checkpoint_every: Saves after this many updates, besides after each epoch.
         micro_batch_size: The number of examples on a device at once. By default, what fits.
         remat: Whether the backward pass recomputes activations. By default, if memory requires it.
-        mesh: The sizes of the device mesh, such as "data=2,fsdp=4".
-        profile: Traces the first few updates.
+        mesh: The sizes of the device mesh, such as "data=2,fsdp=2,tensor=2". By default, all
+            devices, on data or fsdp.
+        profile: Writes a JAX profiler trace of the first few updates.
         figure_format: "pdf" or "svg" for the curves, besides PNG.
         callback: A function that is called with each `Event` of the run.
         wandb: A project of Weights & Biases to report to.
@@ -95,10 +96,6 @@ def train(
         print(results["accuracy"], results["majority"])
     """
     start_time = time.monotonic()
-    require_in_range("max_steps", max_steps, 1)
-    require_in_range("checkpoint_every", checkpoint_every, 1)
-    require_in_range("micro_batch_size", micro_batch_size, 1)
-    require_in_range("max_minutes", max_minutes, 0)
     deadline = math.inf if max_minutes is None else start_time + 60 * max_minutes
     limits = Limits(max_steps, deadline, checkpoint_every, profile)
     formats = plotting.list_formats(figure_format)

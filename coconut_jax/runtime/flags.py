@@ -1,4 +1,8 @@
-"""Dataclasses whose fields are also command-line flags, and checks of a flag's type and range."""
+"""Checks a flag's value against its annotation, which can include a `Range`.
+
+A flag is a field of a dataclass or an argument of a public function. `declarations.py` reads its
+help text.
+"""
 
 import dataclasses
 import math
@@ -11,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from coconut_jax.runtime.errors import CoconutError, look_up
+from coconut_jax.runtime.errors import CoconutError
 
 MAX_SEED = 2**31 - 1
 
@@ -24,48 +28,39 @@ SCALAR_TYPES: dict[type, tuple[tuple[type, ...], str]] = {
 }
 
 
-def define_flag(
-    description: str,
-    default: Any,
-    low: float = 0,
-    high: float = math.inf,
-    choices: tuple[str, ...] = (),
-) -> Any:
-    """Returns a dataclass field with a help text, and with a range or a set of `choices`."""
-    metadata = {"help": description, "low": low, "high": high, "choices": choices}
-    return dataclasses.field(default=default, metadata=metadata)
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """The inclusive bounds of a number, as in `epochs: Annotated[int, Range(1, 100)]`."""
+
+    low: float
+    high: float = math.inf
 
 
 @dataclasses.dataclass(frozen=True)
 class Flags:
-    """A base class that validates the fields that were made with `define_flag`."""
+    """A dataclass that validates its flags: the fields that are not declared with `kw_only`."""
 
     def __post_init__(self) -> None:
-        for field in self.list_flag_fields():
-            value = check_type(field.name, getattr(self, field.name), field.type)
-            object.__setattr__(self, field.name, value)
-            if field.metadata["choices"] and value is not None:
-                look_up(field.name, value, dict.fromkeys(field.metadata["choices"]))
-            elif isinstance(value, int | float):
-                require_in_range(field.name, value, field.metadata["low"], field.metadata["high"])
+        for name, annotation in self.get_types().items():
+            object.__setattr__(self, name, check_type(name, getattr(self, name), annotation))
 
     @classmethod
-    def list_flag_fields(cls) -> list[dataclasses.Field]:
-        return [field for field in dataclasses.fields(cls) if "help" in field.metadata]
+    def get_types(cls) -> dict[str, Any]:
+        return {field.name: field.type for field in dataclasses.fields(cls) if not field.kw_only}
 
     @classmethod
     def get_names(cls) -> tuple[str, ...]:
         return tuple(cls.get_types())
 
-    @classmethod
-    def get_types(cls) -> dict[str, Any]:
-        return {field.name: field.type for field in cls.list_flag_fields()}
 
-
-def get_union_members(annotation: Any) -> tuple[Any, ...]:
+def get_union_members(annotation: Any) -> list[Any]:
     """Returns the members of a union such as `int | None`, or else only `annotation` itself."""
-    is_union = typing.get_origin(annotation) in (types.UnionType, typing.Union)
-    return typing.get_args(annotation) if is_union else (annotation,)
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Annotated:
+        return get_union_members(arguments[0])
+    if origin in (types.UnionType, typing.Union):
+        return [member for argument in arguments for member in get_union_members(argument)]
+    return [annotation]
 
 
 def get_scalar_type(annotation: Any) -> Any:
@@ -92,7 +87,10 @@ def check_type(name: str, value: Any, annotation: Any) -> Any:
             convertible_types, description = SCALAR_TYPES[member]
             is_unexpected_boolean = isinstance(value, bool) and member is not bool
             if issubclass(type(value), convertible_types) and not is_unexpected_boolean:
-                return os.fspath(value) if member is str else member(value)
+                value = os.fspath(value) if member is str else member(value)
+                for bounds in _list_ranges(annotation):
+                    require_in_range(name, value, bounds.low, bounds.high)
+                return value
             expected.append(description)
         elif _is_literal(member):
             if value in typing.get_args(member):
@@ -102,6 +100,12 @@ def check_type(name: str, value: Any, annotation: Any) -> Any:
             return value
     description = expected[0] if expected else "another type"
     raise CoconutError(f"--{name} should be {description}, not {repr(value)[:60]}.")
+
+
+def _list_ranges(annotation: Any) -> list[Range]:
+    if isinstance(annotation, Range):
+        return [annotation]
+    return [bounds for argument in typing.get_args(annotation) for bounds in _list_ranges(argument)]
 
 
 def _is_literal(annotation: Any) -> bool:

@@ -39,12 +39,14 @@ def describe_data(
     preset: str = "paper",
     **options: Any,
 ) -> Description:
-    """Returns statistics and samples of a split: by default the training split, or a whole file.
+    """Returns statistics and samples of a split.
 
     Args:
-        dataset, options: As for `train`.
+        dataset: As for `train`.
+        split: "train", "validation" or "test". By default, "train", or all of a single file.
         output: A new file for the split, in the format that its extension names.
         preset: "tiny" selects the toy version of a generated data set.
+        options: The data flags.
 
     Example:
         print(coconut_jax.describe_data("mine.csv")["fields"])

@@ -1,7 +1,7 @@
 """`eval`: a run's score on a data set."""
 
 from pathlib import Path
-from typing import Any, NotRequired
+from typing import Annotated, Any, NotRequired
 
 from coconut_jax.data.example import compute_fingerprint, require_split
 from coconut_jax.data.memory import AnyDataset, to_dataset
@@ -12,7 +12,7 @@ from coconut_jax.run.model import load
 from coconut_jax.run.results import Score
 from coconut_jax.runtime import hosts, storage
 from coconut_jax.runtime.errors import summarize_error
-from coconut_jax.runtime.flags import require_in_range
+from coconut_jax.runtime.flags import Range
 from coconut_jax.runtime.outputs import require_new_file, write_new_file
 from coconut_jax.runtime.public import public_api
 
@@ -34,7 +34,7 @@ def evaluate(
     sampler: str | None = None,
     seed: int = 0,
     soft_tokens: int | None = None,
-    eval_examples: int | None = None,
+    eval_examples: Annotated[int | None, Range(1)] = None,
     mesh: str | None = None,
     output: str | Path | None = None,
     **options: Any,
@@ -44,11 +44,11 @@ def evaluate(
     Args:
         workdir: The run directory.
         dataset: As for `train`. By default, the run's own.
-        split: Only with "train" are training questions scored.
-        thoughts: The number of thoughts. By default, the checkpoint's own.
+        split: "train", "validation" or "test". Only with "train" are training questions scored.
         samples: Scores a majority vote over this many replies, and its controls.
-        temperature, sampler, seed, soft_tokens: As for `Model.ask`.
+        thoughts, temperature, sampler, seed, soft_tokens: As for `Model.ask`.
         eval_examples: Scores only this many questions.
+        mesh: As for `train`.
         output: A new file for the predictions. By default, one in the run directory.
         options: The data flags.
 
@@ -57,7 +57,6 @@ def evaluate(
         print(result["accuracy"], result["majority"], result["left_out"])
     """
     require_split(split)
-    require_in_range("eval_examples", eval_examples, 1)
     sampling = Sampling.from_flags(samples, temperature, seed, sampler)
     if output:
         require_new_file(output := Path(output).expanduser())

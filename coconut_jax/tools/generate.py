@@ -33,8 +33,8 @@ def generate(
 
     Args:
         workdir: The run directory.
-        thoughts: The number of thoughts. By default, the checkpoint's own.
-        samples, temperature, sampler, seed, soft_tokens: As for `Model.ask`.
+        question: The question to answer.
+        thoughts, samples, temperature, sampler, seed, soft_tokens: As for `Model.ask`.
 
     Example:
         print(coconut_jax.generate("runs/first", "Is Tom a lempus or scrompus?")["answer"])

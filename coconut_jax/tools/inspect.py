@@ -1,7 +1,7 @@
 """`inspect`: the tokens, loss and gradient norm of a first batch."""
 
 from collections.abc import Sequence
-from typing import Any, TypedDict
+from typing import Annotated, Any, TypedDict
 
 import jax
 import optax
@@ -14,7 +14,7 @@ from coconut_jax.model import factory
 from coconut_jax.run.flags import RunFlags
 from coconut_jax.run.initialization import create_backbone, create_initial_params
 from coconut_jax.runtime import devices
-from coconut_jax.runtime.flags import require_in_range
+from coconut_jax.runtime.flags import Range
 from coconut_jax.runtime.public import public_api
 from coconut_jax.tokens.corpus import Corpus
 from coconut_jax.tokens.layout import encode_examples, require_fits_context
@@ -37,18 +37,22 @@ class Inspection(TypedDict):
 
 @public_api
 def inspect(
-    dataset: AnyDataset, *, stage: int = 0, preset: str = "paper", **flags: Any
+    dataset: AnyDataset,
+    *,
+    stage: Annotated[int, Range(0, MAX_STAGE + 1)] = 0,
+    preset: str = "paper",
+    **flags: Any,
 ) -> Inspection:
     """Computes the untrained loss of a data set's first batch, unshuffled and without dropout.
 
     Args:
-        dataset, preset, flags: As for `train`.
+        dataset, flags: As for `train`.
         stage: The stage at which the examples are laid out.
+        preset: "paper", "small" or "tiny".
 
     Example:
         print(coconut_jax.inspect("prosqa", stage=1, batch_size=2)["texts"][0])
     """
-    require_in_range("stage", stage, 0, MAX_STAGE + 1)
     with devices.use_mesh():
         run_flags = RunFlags.create(dataset, preset, flags)
         source = run_flags.open_source()

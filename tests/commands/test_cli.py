@@ -3,14 +3,21 @@ import json
 import re
 import subprocess
 import sys
+import textwrap
+from typing import Any
 
 import pytest
 from helpers import EXAMPLES, ROOT, make_train_command, read_losses, run_command
 
 import coconut_jax
-from coconut_jax.commands.cli import COMMANDS, main
+from coconut_jax.commands.catalog import COMMANDS
+from coconut_jax.commands.cli import main
+from coconut_jax.data.options import DataOptions
 from coconut_jax.data.readers.files import read_examples
 from coconut_jax.data.tasks.named import NAMED_DATASETS
+from coconut_jax.methods.settings import Settings
+from coconut_jax.runtime.declarations import Flag, read_flags, read_public_flags
+from coconut_jax.runtime.flags import SCALAR_TYPES, get_scalar_type
 from coconut_jax.tools.prompting.methods import PROMPTING_METHODS
 
 
@@ -23,12 +30,15 @@ from coconut_jax.tools.prompting.methods import PROMPTING_METHODS
         ("train --dataset=missing.json", "no data set, file or directory 'missing.json'"),
         ("train --dataset=prosqa --method=cocoa", "Choose from: coconut, cot, no_cot"),
         ("train --dataset=prosqa --preset=huge", "Choose from: paper, small, tiny"),
-        ("train --dataset=prosqa --dtype=half", "Choose from: float32, bfloat16"),
+        ("train --dataset=prosqa --dtype=half", "should be one of float32, bfloat16"),
         ("train --dataset=prosqa --batch_size=0", "--batch_size should be from 1 to 100,000"),
         ("train --dataset=prosqa --learning_rate=nan", "--learning_rate should be"),
         ("train --dataset=prosqa --max_steps=many", "--max_steps=many"),
         ("train --dataset=prosqa --mesh=data=3", "takes 3 device(s), but there are 1"),
         ("train --dataset=prosqa --thoughts=2", "Unknown command line flag 'thoughts'"),
+        ("train --datset=prosqa", "Did you mean: dataset"),
+        ("generate --workdir=nowhere", "generate needs --question"),
+        ("train --dataset=prosqa --max_steps=0", "--max_steps should be at least 1"),
         ("train --flagfile=missing.flags", "missing.flags"),
         ("data --dataset=prosqa --split=other", "Choose from: train, validation, test"),
         ("train --dataset=prosqa --mesh=data=1,model=2", "--mesh should give sizes to data, fsdp"),
@@ -95,7 +105,7 @@ def test_help_lists_only_the_flags_of_the_command(capsys):
     lines = capsys.readouterr().out.splitlines()
     flags = [line.split()[0] for line in lines if line.startswith("  --")]
     inference_flags = "--thoughts --samples --temperature --sampler --seed --soft_tokens"
-    other_flags = "--method_file --attention --allow_changed_code --json --flagfile"
+    other_flags = "--method_file --allow_changed_code --attention --json --flagfile"
     assert " ".join(flags) == f"--workdir --question {inference_flags} {other_flags}"
 
 
@@ -119,6 +129,44 @@ def test_help_defaults_match_the_signature_of_the_python_function(name, capsys):
     for flag, parameter in inspect.signature(function).parameters.items():
         if isinstance(parameter.default, str | int):
             assert f"(default: {parameter.default})".lower() in entries[flag].lower()
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_flag_has_a_help_text_and_a_type_that_the_function_accepts(name):
+    command = COMMANDS[name]
+    parameters = inspect.signature(getattr(coconut_jax, command.function)).parameters
+    annotations = Settings.get_types() | DataOptions.get_types()
+    annotations |= {argument: parameters[argument].annotation for argument in parameters}
+    for flag_name, flag in command.read_flags().items():
+        assert flag.description, flag_name
+        assert "As for" not in flag.description, flag_name
+        if (scalar_type := get_scalar_type(annotations.get(flag_name, Any))) in SCALAR_TYPES:
+            assert get_scalar_type(flag.annotation) is scalar_type, flag_name
+
+
+def test_flags_are_read_from_a_signature_and_its_docstring(tmp_path):
+    (tmp_path / "tool.py").write_text(
+        textwrap.dedent('''
+        NAME = "x"
+        def run(path: Path, *, mesh: str = NAME, loops: Annotated[int | None, Range(2)] = None):
+            """Runs.
+
+            Args:
+                path: A file, whose entry
+                    has two lines. In Python, also a stream.
+                mesh: As for `train`. More.
+                loops: The count.
+
+            Returns:
+                path: Not an argument.
+            """
+        ''')
+    )
+    assert read_flags(tmp_path / "tool.py", "run") == {
+        "path": Flag(str, "A file, whose entry has two lines.", is_required=True),
+        "mesh": Flag(str, f"{read_public_flags('train')['mesh'].description} More.", "x"),
+        "loops": Flag(int, "The count. At least 2."),
+    }
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from helpers import EXAMPLES, ROOT, make_stage_rows, read_code_blocks
 
 import coconut_jax
 from coconut_jax import CoconutError, methods
-from coconut_jax.commands.cli import COMMANDS, main
-from coconut_jax.commands.command import SETTING_FLAGS
+from coconut_jax.commands.catalog import COMMANDS
+from coconut_jax.commands.cli import main
 from coconut_jax.methods import (
     Metric,
     Proofs,
@@ -22,7 +22,7 @@ from coconut_jax.methods import (
     coconut_stages,
     register,
 )
-from coconut_jax.methods.options import COMMAND_FLAGS
+from coconut_jax.methods.options import require_valid_options
 from coconut_jax.model.transformer import Transformer
 from coconut_jax.training.curriculum import Curriculum
 from coconut_jax.training.presets import resolve_settings
@@ -112,7 +112,9 @@ def test_an_invalid_declaration_is_refused(field, message):
 def test_no_option_can_shadow_a_flag_or_an_argument():
     for command in (command for command in COMMANDS.values() if command.has_method_options):
         parameters = inspect.signature(getattr(coconut_jax, command.function)).parameters
-        assert {*command.flags, *parameters} - {"flags"} <= {*COMMAND_FLAGS, *SETTING_FLAGS}
+        for name in {*command.read_flags(), *parameters} - {"flags"}:
+            with pytest.raises(CoconutError, match="already a flag"):
+                require_valid_options(dataclasses.make_dataclass("Options", [(name, int, 0)]))
 
 
 def test_help_lists_the_options_of_built_in_methods_and_of_a_method_file(tmp_path, capsys):

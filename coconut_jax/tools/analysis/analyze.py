@@ -5,7 +5,7 @@ import functools
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Annotated, Any, TypedDict
 
 import numpy as np
 from etils import epath
@@ -26,7 +26,7 @@ from coconut_jax.run.trained_on import TrainingHashes
 from coconut_jax.runtime import hosts, plotting, storage
 from coconut_jax.runtime.console import log_message
 from coconut_jax.runtime.errors import CoconutError
-from coconut_jax.runtime.flags import check_type, require_in_range
+from coconut_jax.runtime.flags import Range, check_type
 from coconut_jax.runtime.outputs import OutputDirectory
 from coconut_jax.runtime.public import public_api
 from coconut_jax.tools.analysis import counterfactuals, evidence, search, sweeps, verdict
@@ -85,18 +85,21 @@ def analyze(
     output: str | Path | None = None,
     dataset: AnyDataset | None = None,
     split: str = "test",
-    eval_examples: int | None = None,
+    eval_examples: Annotated[int | None, Range(2)] = None,
     figure_format: str = "png",
     **options: Any,
 ) -> Analysis:
     """Writes a report on what the thoughts of one run do, or compares several runs side by side.
 
+    The questions are those that `evaluate` selects for the first run, without any that one of the
+    runs trained on.
+
     Args:
-        workdir: A run directory, or a list of them.
+        workdir: A run directory, or several separated by commas. In Python, also a list.
         output: The directory for the report. By default, analysis/ in the first run directory.
-        dataset: Selects the questions, together with `split`, `eval_examples` and `options`, as
-            in `evaluate` of the first run. A question that any run trained on is left out.
+        dataset, split, eval_examples: As for `evaluate`.
         figure_format: "pdf" or "svg" saves the figures in that format, in addition to PNG.
+        options: The data flags.
 
     Returns:
         The contents of the report's analysis.json.
@@ -106,7 +109,6 @@ def analyze(
         print(analysis["runs"][0]["verdict"])
     """
     require_split(split)
-    require_in_range("eval_examples", eval_examples, 2)
     formats = plotting.list_formats(figure_format)
     data = None if dataset is None else to_dataset(dataset)
     run_directories = [RunDirectory(path) for path in _parse_workdirs(workdir)]

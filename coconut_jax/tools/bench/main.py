@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from coconut_jax.methods.settings import Settings
 from coconut_jax.model import factory
@@ -18,7 +18,7 @@ from coconut_jax.model.weights.pretrained import locate_model
 from coconut_jax.runtime import devices, extras
 from coconut_jax.runtime.console import log_message
 from coconut_jax.runtime.errors import CoconutError, look_up
-from coconut_jax.runtime.flags import require_in_range
+from coconut_jax.runtime.flags import Range
 from coconut_jax.runtime.public import public_api
 from coconut_jax.tools.bench import commands, jax_timing, parity, rl, workloads
 from coconut_jax.tools.bench.baseline_process import BaselineTimer, start_baseline_process
@@ -46,20 +46,32 @@ class TimingTask(NamedTuple):
 @public_api
 def benchmark(
     *,
-    parts: str = ",".join(DEFAULT_PARTS),
+    parts: str | None = None,
     model: str | None = None,
     batch_size: int | None = None,
     dtype: str | None = None,
-    examples: int = 17_886,
+    examples: Annotated[int, Range(1, 1_000_000)] = 17_886,
     baseline: bool = True,
     compile_baseline: bool | None = None,
     profile: bool = False,
 ) -> dict[str, Any]:
-    """Times the comma-separated `parts` on one device. docs/results.md describes each part."""
-    start_time, selected_parts = time.monotonic(), parts.replace(" ", "").split(",")
+    """Times training and decoding on one device.
+
+    Args:
+        parts: The parts to measure, separated by commas. docs/results.md describes each. By
+            default, all but "thoughts" and "precision".
+        model: A Hugging Face model name or a local directory. By default, GPT-2.
+        batch_size: By default, 4 on a CPU and 128 elsewhere.
+        dtype: "float32" or "bfloat16". By default, "bfloat16" where the device has it.
+        examples: The size of the data sets that batches and shapes come from.
+        baseline: Times the PyTorch baseline too.
+        compile_baseline: Tries torch.compile on the baseline. By default, on a GPU.
+        profile: Writes a JAX profiler trace of a few updates.
+    """
+    start_time = time.monotonic()
+    selected_parts = list(DEFAULT_PARTS) if parts is None else parts.replace(" ", "").split(",")
     for part in selected_parts:
         look_up("part", part, dict.fromkeys(PARTS))
-    require_in_range("examples", examples, 1, 1_000_000)
     if compile_baseline and not baseline:
         raise CoconutError("With --nobaseline, --compile_baseline would have no effect. Drop it.")
     # PyTorch runs first, so JAX must not preallocate the GPU's memory.

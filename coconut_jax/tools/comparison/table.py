@@ -65,11 +65,14 @@ def table(
     GSM8k are scored on SVAMP, GSM-Hard and MultiArith too.
 
     Args:
-        datasets: Names or paths. For examples in memory, a dictionary from a name to each.
+        methods: Methods of `train` or `prompt`. By default, all that are built into `train`.
+        datasets: Names or paths. In Python, also a dictionary from a name to examples in memory.
+        seeds: Such as "0,1,2".
         sweep: Settings or options and their values, as "layers=2,4;learning_rate=1e-4,3e-4" or as a
             dictionary. Every combination is trained. In a string, a value with commas is enclosed
             in brackets or quotes, as in "layer_order=[0,1],[0,1,0,1]".
         thoughts_per_step: Shorthand for a sweep of that setting.
+        preset: "paper", "small" or "tiny". By default, "tiny" on a CPU and "paper" elsewhere.
         workdir: The directory for the runs, the table and its plots.
         figure_format: "pdf" or "svg" for the plots, besides PNG.
         prompt_model: The model for the prompting methods among `methods`.

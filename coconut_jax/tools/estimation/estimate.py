@@ -2,7 +2,7 @@
 
 import time
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Annotated, Any, TypedDict
 
 from coconut_jax.data.memory import AnyDataset
 from coconut_jax.run.flags import RunFlags, require_steps
@@ -10,7 +10,7 @@ from coconut_jax.run.plan import Plan
 from coconut_jax.run.run_data import read_run_data
 from coconut_jax.run.train import choose_default_preset
 from coconut_jax.runtime import devices
-from coconut_jax.runtime.flags import require_in_range
+from coconut_jax.runtime.flags import Range, require_in_range
 from coconut_jax.runtime.outputs import require_new_file, write_new_file
 from coconut_jax.runtime.public import public_api
 from coconut_jax.tools.estimation.compiler import use_compile_target
@@ -51,7 +51,7 @@ def estimate(
     preset: str | None = None,
     stage: int | None = None,
     mesh: str | None = None,
-    micro_batch_size: int | None = None,
+    micro_batch_size: Annotated[int | None, Range(1)] = None,
     remat: bool | None = None,
     output: str | Path | None = None,
     **flags: Any,
@@ -59,8 +59,9 @@ def estimate(
     """Estimates whether the run that `train` would make fits a device, and its duration.
 
     Args:
-        dataset: As for `train`, like `preset`, `mesh`, `micro_batch_size`, `remat` and `flags`.
+        dataset, mesh, micro_batch_size, remat, flags: As for `train`.
         device: A GPU such as "h100", or several such as "h100x8". None need be attached.
+        preset: "paper", "small" or "tiny". By default, "paper".
         stage: The stage whose step is compiled. By default, the last.
         output: A new file for the compiled program's text.
 
@@ -68,7 +69,6 @@ def estimate(
         print(coconut_jax.estimate("prosqa", device="h100x8")["run_minutes"])
     """
     gpu, gpu_count = parse_device(device)
-    require_in_range("micro_batch_size", micro_batch_size, 1)
     if output:
         require_new_file(Path(output).expanduser())
     with use_compile_target(gpu, gpu_count, mesh):

@@ -7,7 +7,7 @@ import re
 import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from etils import epath
 
@@ -27,7 +27,7 @@ from coconut_jax.run.directory import format_json_lines
 from coconut_jax.run.trained_on import TrainingHashes
 from coconut_jax.runtime import devices, storage
 from coconut_jax.runtime.errors import CoconutError, MissingSplitError, look_up
-from coconut_jax.runtime.flags import MAX_SEED, require_in_range
+from coconut_jax.runtime.flags import MAX_SEED, Range
 from coconut_jax.runtime.public import public_api
 from coconut_jax.thinking.soft import MAX_SOFT_TOKENS
 from coconut_jax.tools.prompting.call_cache import CallCache
@@ -71,14 +71,14 @@ def prompt(
     method: str,
     model: str = DEFAULT_MODEL,
     split: str | None = None,
-    eval_examples: int | None = None,
-    samples: int | None = None,
-    max_new_tokens: int | None = None,
+    eval_examples: Annotated[int | None, Range(1)] = None,
+    samples: Annotated[int | None, Range(1, MAX_SAMPLES)] = None,
+    max_new_tokens: Annotated[int | None, Range(1, 32_768)] = None,
     enable_thinking: bool = False,
-    soft_tokens: int | None = None,
-    cold_stop: int | None = None,
-    gumbel_temperature: float | None = None,
-    seed: int = 0,
+    soft_tokens: Annotated[int | None, Range(1, MAX_SOFT_TOKENS)] = None,
+    cold_stop: Annotated[int | None, Range(0, 32_768)] = None,
+    gumbel_temperature: Annotated[float | None, Range(0.001, 1000)] = None,
+    seed: Annotated[int, Range(0, MAX_SEED)] = 0,
     preset: str = "paper",
     workdir: storage.PathLike | None = None,
     exclude: TrainingHashes | None = None,
@@ -89,30 +89,32 @@ def prompt(
     Model calls are cached in `workdir`, so running it again makes only the missing calls.
 
     Args:
-        dataset: Selects the data, together with `options`, as in `train`.
-        method: One of the methods in docs/prompting.md.
+        dataset: As for `train`.
+        method: direct, zero_shot_cot, few_shot_cot, self_consistency, self_ask, least_to_most, pal,
+            tree_of_thoughts, self_refine or soft_thinking. See docs/prompting.md.
         model: A Hugging Face model name or a local directory.
-        split: By default, the test split, or all examples if `dataset` is a single file.
-        samples: The number of samples for self_consistency. By default, 40. For
-            soft_thinking with `gumbel_temperature`, by default 1.
+        split: "train", "validation" or "test". By default, "test", or all of a single file.
+        eval_examples: Scores only this many questions.
+        samples: The samples in a vote. By default, 40 for self_consistency, and 1 for soft_thinking
+            with `gumbel_temperature`.
         max_new_tokens: The token limit of a full reply. By default, 192, or 4,096 with
             `enable_thinking`.
         enable_thinking: Sets the `enable_thinking` option of a chat template such as Qwen3's.
-        soft_tokens, cold_stop, gumbel_temperature: For soft_thinking. See docs/prompting.md.
-        preset: "tiny" selects the small variant of a generated data set.
+        soft_tokens: soft_thinking: the most tokens in a thought. By default, 10.
+        cold_stop: soft_thinking: the low-entropy thoughts before it stops. By default, 256.
+        gumbel_temperature: soft_thinking: adds Gumbel noise, such as at 0.5.
+        seed: Seeds the samples.
+        preset: "tiny" selects the toy version of a generated data set.
         workdir: The directory for the calls and predictions. By default, one under runs/.
         exclude: The questions to exclude. `table` passes those that its runs trained on.
+        options: The data flags.
 
     Example:
         print(coconut_jax.prompt("multiarith", method="pal", eval_examples=20)["accuracy"])
     """
     create_dialogue = look_up("prompting method", method, PROMPTING_METHODS)
     toy_data = get_preset(preset).toy_data
-    require_in_range("eval_examples", eval_examples, 1)
-    require_in_range("samples", samples, 1, MAX_SAMPLES)
-    require_in_range("max_new_tokens", max_new_tokens, 1, 32_768)
     max_new_tokens = max_new_tokens or (MAX_THINKING_TOKENS if enable_thinking else MAX_NEW_TOKENS)
-    require_in_range("seed", seed, 0, MAX_SEED)
     soft_thinking = _create_soft_thinking(method, soft_tokens, cold_stop, gumbel_temperature)
     if samples and method != "self_consistency" and not gumbel_temperature:
         raise CoconutError(f"--samples would have no effect on {method}. Remove the flag.")
@@ -217,9 +219,6 @@ def prompt(
 def _create_soft_thinking(
     method: str, soft_tokens: int | None, cold_stop: int | None, gumbel_temperature: float | None
 ) -> SoftThinking | None:
-    require_in_range("soft_tokens", soft_tokens, 1, MAX_SOFT_TOKENS)
-    require_in_range("cold_stop", cold_stop, 0, 32_768)
-    require_in_range("gumbel_temperature", gumbel_temperature, 0.001, 1000)
     values = zip(SoftThinking._fields, (soft_tokens, cold_stop, gumbel_temperature), strict=True)
     explicit_values: dict[str, Any] = {name: value for name, value in values if value is not None}
     if method == "soft_thinking":
