@@ -55,6 +55,11 @@ class Cache(NamedTuple):
 
         return self._replace(layers=jax.tree.map(update_array, self.layers, layers))
 
+    def repeat_rows(self, count: int) -> "Cache":
+        """Returns this cache with `count` consecutive copies of each row."""
+        layers = jax.tree.map(lambda x: x.repeat(count, axis=-4), self.layers)
+        return Cache(layers, self.positions.repeat(count, axis=0))
+
     def create_empty(self, positions: Positions) -> "Cache":
         """Returns a cache of zeros for the same model and batch, with entries at `positions`."""
 

@@ -58,6 +58,12 @@ class ExploringThinker(WrapperThinker):
 
     derived_names: ClassVar = (REFERENCE, VALUE_FACTORS)
 
+    @property
+    def can_share_prefill(self) -> bool:
+        """Whether the prefill is known not to depend on the seeds. A user's `think` is unknown."""
+        is_built_in = self.inner.think.__module__.startswith("coconut_jax.")
+        return is_built_in and self.exploration in ("noise", "text")
+
     def initial_params(self, architecture: Architecture, backbone: Params, key: Array) -> Params:
         params = self.inner.select_inference_params(
             self.inner.initial_params(architecture, backbone, key)

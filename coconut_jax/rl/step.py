@@ -19,6 +19,7 @@ from coconut_jax.data.example import Example
 from coconut_jax.inference.decode import StopCriteria
 from coconut_jax.model.transformer import Transformer
 from coconut_jax.rl.algorithms import ADVANTAGES, OBJECTIVES, Rewards
+from coconut_jax.rl.batching import RolloutBatcher
 from coconut_jax.rl.exploration import DensityThinker, ExploringThinker
 from coconut_jax.rl.loss import Experience, PolicyLoss
 from coconut_jax.rl.rewards import REWARDS, compute_reward, is_mixed_group, remove_rounding_error
@@ -26,13 +27,7 @@ from coconut_jax.rl.sampling import Samples, sample_rollouts
 from coconut_jax.runtime import devices, sharding
 from coconut_jax.runtime.errors import CoconutError
 from coconut_jax.thinking.thinker import Thinker
-from coconut_jax.tokens.batching import (
-    Partition,
-    Shape,
-    Sizes,
-    compute_updates_shape,
-    make_micro_batches,
-)
+from coconut_jax.tokens.batching import Batch, Partition, Shape
 from coconut_jax.tokens.layout import Encoded, Row
 from coconut_jax.training.epochs import EpochLoader
 from coconut_jax.training.train_step import StepMetrics, TrainState, TrainStep
@@ -93,8 +88,28 @@ class PolicyStep(TrainStep):
         loader: EpochLoader,
         task: Task,
     ) -> None:
-        super().__init__(model, optimizer, partition, loader.curriculum.settings.seed, thinker)
         self._options = options = rule.options
+        self._kept_count = rule.count_kept_rollouts(loader.batch_size)
+        minibatch_size = rule.count_rows(loader.batch_size)
+        self._has_several_minibatches = minibatch_size < self._kept_count  # They are shuffled.
+        self._update_batcher = RolloutBatcher(
+            loader,
+            options.group_size,
+            minibatch_size,
+            partition.rows,
+            thinker.can_share_prefill and not self._has_several_minibatches,
+            task.max_new_tokens,
+            is_aligned=model.backend.fused_attention is not None,
+        )
+        self._sampling_batcher = dataclasses.replace(
+            self._update_batcher,
+            rollout_count=loader.batch_size * options.group_size,
+            max_rows=SAMPLING_ROW_FACTOR * partition.rows,
+            shares_prefill=thinker.can_share_prefill,
+            new_token_count=0,
+        )
+        seed = loader.curriculum.settings.seed
+        super().__init__(model, optimizer, self._update_batcher.partition, seed, thinker)
         self._loader, self._task, self._thinker = loader, task, thinker
         self._layout = loader.curriculum.get_evaluation_layout(0)
         is_default = options.reward == REWARDS.default
@@ -103,12 +118,6 @@ class PolicyStep(TrainStep):
         objective = OBJECTIVES.find(options.objective)
         self.loss = PolicyLoss(model, thinker, objective, options.clip_range, options.kl_weight)
         self._iterations_without_update = 0
-        self._kept_count = rule.count_kept_rollouts(loader.batch_size)
-        self._minibatch_size = rule.count_rows(loader.batch_size)
-        self._has_several_minibatches = self._minibatch_size < self._kept_count
-        self._sampling_partition = Partition.from_max_rows(
-            loader.batch_size * options.group_size, SAMPLING_ROW_FACTOR * partition.rows
-        )
         specs, replicated = sharding.make_specs(self.state_shapes), sharding.REPLICATED
         eos = loader.corpus.tokenizer.eos
         stop_criteria = StopCriteria((eos,), task.max_new_tokens, self._layout.eos_count)
@@ -119,7 +128,7 @@ class PolicyStep(TrainStep):
             compiler_options=devices.get_compiler_options(),
         )
         self._replay = jax.jit(
-            functools.partial(self.loss.replay),
+            self.loss.replay,
             in_shardings=(specs.params, sharding.MICRO_BATCHES),
             out_shardings=sharding.MICRO_BATCHES,
             compiler_options=devices.get_compiler_options(),
@@ -136,32 +145,7 @@ class PolicyStep(TrainStep):
         )
 
     def compute_shape(self, loader: EpochLoader, stage: int, size: int | None) -> Shape:
-        return self._update_shape
-
-    @functools.cached_property
-    def _update_shape(self) -> Shape:
-        """The shape that holds any minibatch."""
-        shape = self._compute_prompt_shape(self.partition, self._minibatch_size)
-        length = shape.text + self._task.max_new_tokens
-        return shape._replace(text=length, scored=self.partition.rows * length)
-
-    @functools.cached_property
-    def _sampling_shape(self) -> Shape:
-        rollout_count = self._loader.batch_size * self._options.group_size
-        return self._compute_prompt_shape(self._sampling_partition, rollout_count)
-
-    def _compute_prompt_shape(self, partition: Partition, rollout_count: int) -> Shape:
-        """Returns the shape for the `rollout_count` longest prompts of every batch in the run."""
-        loader, group_size, shapes = self._loader, self._options.group_size, []
-        sizes = loader.corpus.compute_sizes(lambda *_: self._layout, 0)
-        sizes = Sizes(sizes.prompt, sizes.thoughts, sizes.suffix, 0 * sizes.target, {})
-        for epoch in loader.curriculum.get_epoch_range(0):
-            order = loader.get_example_order(epoch, 0)
-            order = np.take_along_axis(order, np.argsort(-sizes.take(order).prompt), axis=1)
-            longest = order[:, np.arange(rollout_count) // group_size]
-            shapes.append(compute_updates_shape(sizes, longest, partition))
-        shape = Shape.from_union(shapes)._replace(joined=None)
-        return shape.align_for_accelerator() if self.model.backend.fused_attention else shape
+        return self._update_batcher.shape
 
     def trace(self, shape: Shape) -> jax.stages.Traced:
         thoughts = None
@@ -170,7 +154,7 @@ class PolicyStep(TrainStep):
         empty = np.zeros(0, np.float32)
         is_sampled = np.zeros((0, shape.text), bool)
         columns = empty.astype(np.uint32), empty, empty, is_sampled, thoughts
-        experience = _gather_rows(make_micro_batches([], shape, self.partition), *columns)
+        experience = _gather_rows(self._update_batcher.make_micro_batches([]), *columns)
         experience = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), experience)
         with jax.set_mesh(self._mesh), self.model.use_matmul_precision():
             if self._has_several_minibatches:
@@ -228,9 +212,7 @@ class PolicyStep(TrainStep):
             for row in prompts
             for _ in range(self._options.group_size)
         ]
-        local = make_micro_batches(
-            rows, self._sampling_shape, self._sampling_partition, self._shards
-        )
+        local = self._sampling_batcher.make_micro_batches(rows, self._shards)
         batches = sharding.make_global_batch(local, sharding.MICRO_BATCHES)
         with self.model.use_matmul_precision():
             seed = np.random.SeedSequence([int(self._seed), update]).generate_state(1)[0]
@@ -244,7 +226,8 @@ class PolicyStep(TrainStep):
         is_candidate = is_mixed | (not self._options.drop_equal_groups)
         kept = np.flatnonzero(is_candidate.repeat(self._options.group_size))[: self._kept_count]
         kept = rng.permutation(kept) if self._has_several_minibatches else kept
-        return np.split(kept, range(self._minibatch_size, len(kept), self._minibatch_size))
+        size = self._update_batcher.rollout_count
+        return np.split(kept, range(size, len(kept), size))
 
     def make_experience(
         self,
@@ -257,7 +240,7 @@ class PolicyStep(TrainStep):
         if not np.isfinite(advantages[indices]).all():
             raise CoconutError(f"The advantage {self._options.advantage} returned NaN or infinity.")
         rows, samples = [rows[i] for i in indices], jax.tree.map(lambda x: x[indices], samples)
-        shape, filled_rows = self._update_shape, []
+        shape, filled_rows = self._update_batcher.shape, []
         is_sampled = np.zeros((len(rows), shape.text), bool)
         for index, row in enumerate(rows):
             suffix, tokens = row.suffix, samples.tokens[index]
@@ -269,7 +252,7 @@ class PolicyStep(TrainStep):
             filled_rows.append(row._replace(thoughts=thought_count, suffix=suffix, target=target))
         groups = indices // self._options.group_size * (self._options.kl_reduction == "group")
         local = _gather_rows(
-            make_micro_batches(filled_rows, shape, self.partition, self._shards),
+            self._update_batcher.make_micro_batches(filled_rows, self._shards),
             samples.seeds,
             advantages[indices].astype(np.float32),
             compute_kl_weights(groups, is_sampled.sum(1)).astype(np.float32),
@@ -285,7 +268,7 @@ class PolicyStep(TrainStep):
         if self._has_several_minibatches:
             with self.model.use_matmul_precision():
                 minibatches = [x._replace(old=self._replay(state.params, x)) for x in minibatches]
-        compiled, all_metrics = self.compile(self._update_shape), []
+        compiled, all_metrics = self.compile(self._update_batcher.shape), []
         for experience in minibatches:
             state, metrics = compiled(state, experience, np.float32(learning_rate))
             all_metrics.append(metrics)
@@ -357,7 +340,7 @@ def compute_kl_weights(
     return np.asarray(1 / (group_token_counts[groups] * np.count_nonzero(group_token_counts)))
 
 
-def _gather_rows(batch: Any, *columns: np.ndarray | None) -> Experience:
+def _gather_rows(batch: Batch, *columns: np.ndarray | None) -> Experience:
     """Returns `batch` with each row's entries of `columns`, and zeros for the rows that pad it."""
 
     def gather_column(x: np.ndarray) -> np.ndarray:

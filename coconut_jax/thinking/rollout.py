@@ -116,6 +116,15 @@ def prefill_question(
     Args:
         prefix: The cache of one text that precedes every question.
     """
+    if prompt.distinct:  # Such rows have no dropout, so `seeds` have no effect.
+        tokens, length, slots = prompt.distinct
+        distinct = prompt._replace(
+            question=tokens, length=length, packed_indices=slots, distinct=None
+        )
+        hidden, cache, *_ = prefill_question(model, distinct, prefix=prefix)
+        copies = len(prompt.length) // len(length)
+        hidden, cache = hidden.repeat(copies, axis=0), cache.repeat_rows(copies)
+        return Prefill(hidden, cache, prompt.length, prompt.packed_indices.shape)
     indices = jnp.broadcast_to(jnp.arange(prompt.question.shape[1]), prompt.question.shape)
     is_token = indices < prompt.length[:, None]
     positions = indices + (prefix.positions < MASKED_POSITION).sum() if prefix else indices

@@ -32,6 +32,7 @@ class Prompt(NamedTuple):
         thinks: The thought mask: true at the first n thought positions of a row with n thoughts.
         latent: Each row's placeholder token for a thought.
         end: The first token of each row's suffix, which is <eot>, or -1 without a suffix.
+        distinct: If equally many consecutive rows share each question, one copy of each.
     """
 
     question: Int[Tensor, "batch question"]
@@ -41,6 +42,7 @@ class Prompt(NamedTuple):
     thinks: Bool[Tensor, "batch thought"]
     latent: Int[Tensor, " batch"]
     end: Int[Tensor, " batch"]
+    distinct: "View | None" = None
 
 
 class View(NamedTuple):
@@ -256,9 +258,13 @@ def make_prompt(rows: Sequence[Row], shape: Shape, shards: int = 1) -> Prompt:
     )
 
 
-def make_batch(rows: Sequence[Row], shape: Shape, shards: int = 1) -> Batch:
+def make_batch(rows: Sequence[Row], shape: Shape, shards: int = 1, copies: int = 1) -> Batch:
     """Returns `rows` as a batch, padded to `shape` and divided into `shards` shards."""
     prompt, sizes = make_prompt(rows, shape, shards), Sizes.from_rows(rows)
+    if copies > 1:
+        questions = [row.prompt[:-1] for row in rows[::copies]]
+        distinct = _make_view(questions, shards, shape.question, shape.packed // copies)
+        prompt = prompt._replace(distinct=distinct)
     return Batch(
         prompt=prompt,
         text=pad_sequences([row.suffix + row.target for row in rows], shape.text),
@@ -281,17 +287,21 @@ def make_micro_batches(
     shape: Shape,
     partition: Partition,
     shard_indices: Sequence[int] | None = None,
+    copies: int = 1,
 ) -> Batch:
     """Returns `rows` as the batch of one update, with a leading axis of micro-batches.
 
-    With `shard_indices`, the result holds only those shards.
+    With `shard_indices`, the result holds only those shards. With `copies`, that many consecutive
+    rows have each prompt. They stay together, and are prefilled once (`Prompt.distinct`).
     """
     padded_rows = [*rows, *[EMPTY_ROW] * (partition.size - len(rows))]
-    order = _balance_rows(np.array([len(row.prompt) for row in padded_rows]), partition)
+    lengths = np.array([len(row.prompt) for row in padded_rows[::copies]])
+    order = _balance_rows(lengths, partition._replace(rows=partition.rows // copies))
+    order = order[:, None] * copies + np.arange(copies, dtype=np.int32)
     shards = range(partition.shards) if shard_indices is None else shard_indices
     order = order.reshape(partition)[:, shards].reshape(partition.micro_batches, -1)
     batches = [
-        make_batch([padded_rows[i] for i in row_indices], shape, len(shards))
+        make_batch([padded_rows[i] for i in row_indices], shape, len(shards), copies)
         for row_indices in order
     ]
     stacked: Batch = jax.tree.map(lambda *parts: np.stack(parts), *batches)

@@ -28,6 +28,7 @@ from coconut_jax.rl.sampling import Samples
 from coconut_jax.rl.step import compute_kl_weights
 from coconut_jax.tokens.batching import Partition
 from coconut_jax.tokens.corpus import Corpus
+from coconut_jax.tokens.layout import Row
 from coconut_jax.training.epochs import EpochLoader
 from coconut_jax.training.memory import MemoryPlan
 from coconut_jax.training.presets import resolve_settings
@@ -70,7 +71,7 @@ def create_params(thinker, backbone):
 
 
 def sample_batch(backbone=BACKBONE, method="coconut", **options):
-    """Returns a loss, its parameters, its samples, and their experience in two micro-batches."""
+    """Returns a loss, its parameters, its samples, and their experience in micro-batches."""
     step = create_step(backbone, method, **options)
     params = create_params(step._thinker, backbone)
     rows, samples = step.sample_groups(params, np.arange(3), update=0)
@@ -99,6 +100,43 @@ def test_the_replayed_log_probabilities_equal_the_samplers(exploration, changes,
     changed = jax.tree.map(lambda x: x if x.dtype == bool else 2 * x, experience)
     other_log_probs = replay_by_row(changed._replace(batch=experience.batch))
     assert np.abs(other_log_probs - samples.log_probs).max() > 1e-2
+
+
+def test_a_shared_prefill_gives_the_gradient_of_separate_ones():
+    backbone = create_small_backbone(layers=1, convolution_width=2, **LLAMA)
+    options = {"exploration": "noise", "trained_weights": "all", "kl_weight": 0}
+    step = create_step(backbone, **options)
+    params, tokens = create_params(step._thinker, backbone), np.arange(18).reshape(6, 3) % 7
+    rows = [Row(x.question, THOUGHT_COUNT, [1], []) for x in ENCODED_EXAMPLES for _ in range(2)]
+    samples = Samples(np.arange(6, dtype=np.uint32), tokens, None, np.full(6, THOUGHT_COUNT), None)
+    experience = step.make_experience(rows, samples, ADVANTAGES, np.arange(6))
+    old = optax.tree.zeros_like(jax.eval_shape(step.loss.replay, params, experience))
+
+    def compute_gradient(**changes):
+        batch = experience.batch._replace(prompt=experience.batch.prompt._replace(**changes))
+        inputs = experience._replace(batch=batch, old=old)
+        return jax.jit(step.loss.compute_gradient)(params, inputs, True)
+
+    shared = compute_gradient(question=0 * experience.batch.prompt.question)  # It is not read.
+    separate = compute_gradient(distinct=None)
+    np.testing.assert_allclose(shared.outputs.text, separate.outputs.text, atol=1e-5)
+    error = optax.tree.norm(optax.tree.sub(shared.grads, separate.grads))
+    assert error < 1e-5 * optax.tree.norm(separate.grads)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected_copies"),
+    [
+        ({"exploration": "text"}, (2, 2)),
+        ({"exploration": "text", "group_size": 9}, (9, 3)),
+        ({"exploration": "noise", "minibatch_size": 4}, (2, 1)),
+        ({"exploration": "svp"}, (1, 1)),
+        ({"exploration": "dropout"}, (1, 1)),
+    ],
+)
+def test_only_contiguous_rollouts_of_an_unperturbed_question_share(options, expected_copies):
+    step = create_step(**options)
+    assert (step._sampling_batcher.copies, step._update_batcher.copies) == expected_copies
 
 
 def compute_reference_log_probs(reference, question, tokens, value_offsets):
