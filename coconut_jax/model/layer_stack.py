@@ -16,11 +16,11 @@ from jaxtyping import Array, Int
 
 from coconut_jax.model.attention import Positions
 from coconut_jax.model.block import Block, LayerContext, Params
-from coconut_jax.model.ops.layer_call import call_layer
+from coconut_jax.model.ops.layer_call import call_layer, stack_weights
 from coconut_jax.model.ops.layer_ops import TokenFeatures
 from coconut_jax.model.ops.packing import gather_tokens
 from coconut_jax.model.ops.saved_activations import ActivationRecorder, SavedActivations
-from coconut_jax.runtime.sharding import constrain, stack_weights
+from coconut_jax.runtime.sharding import constrain
 
 MAX_UNROLLED_LAYERS = 12
 
@@ -70,7 +70,7 @@ def split_outputs(spans: Sequence[Span], outputs: Sequence[Any]) -> list[Any]:
     ]
 
 
-def create_spans(layers: Sequence[Params], unroll: bool) -> tuple[Span, ...]:
+def create_spans(layers: list[Params], unroll: bool) -> tuple[Span, ...]:
     """Groups the weights of `layers`, which are in the order that they run."""
     if unroll or len(layers) <= MAX_UNROLLED_LAYERS:
         return tuple(map(Span, layers))

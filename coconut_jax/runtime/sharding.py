@@ -1,7 +1,6 @@
 """Shards parameters, batches and activations over the mesh, according to `RULES`."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -84,15 +83,6 @@ def make_specs(tree: Any) -> Any:
         return make_spec(x.shape, get_weight_axes(module, name))
 
     return jax.tree.map_with_path(make_leaf_spec, tree)
-
-
-def stack_weights(layers: Sequence[Any]) -> Any:
-    """Stacks the weights of `layers` along a new leading axis. Each stays sharded as it was."""
-    stacked = jax.tree.map(lambda *x: jax.numpy.stack(x), *layers)
-    if jax.sharding.get_abstract_mesh().size <= 1:
-        return stacked
-    specs = jax.tree.map(lambda spec: jax.P(None, *spec), make_specs(layers[0]))
-    return jax.lax.with_sharding_constraint(stacked, specs)
 
 
 def make_shardings(tree: Any) -> Any:

@@ -5,11 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from coconut_jax.model.attention import KeyValue
 from coconut_jax.model.block import Block, LayerContext, Params
 from coconut_jax.model.ops.layer_ops import TokenFeatures
+from coconut_jax.runtime.sharding import make_specs
 
 LayerResult = tuple[TokenFeatures, KeyValue, list[Array]]  # The last has the recorded activations.
 
@@ -25,6 +28,28 @@ def call_layer(
     ops = ops.replace(positions=positions, packing=packing)
     apply = _jit_block(remat and not ops.recorder, keeps_calls=ops.backend.uses_cpu_matmuls)
     return apply(block, weights, x, context._replace(ops=ops, depth=depth, rotation=rotation))
+
+
+@jax.custom_vjp
+def stack_weights(layers: list[Params]) -> Params:
+    """Stacks the weights of `layers` along a new leading axis. Each stays sharded as it was."""
+    stacked = jax.tree.map(lambda *x: jnp.stack(x), *layers)
+    if jax.sharding.get_abstract_mesh().size <= 1:
+        return stacked
+    specs = jax.tree.map(lambda spec: jax.P(None, *spec), make_specs(layers[0]))
+    return jax.lax.with_sharding_constraint(stacked, specs)
+
+
+def _unstack_gradient(_: None, d_stacked: Params) -> tuple[list[Params]]:
+    """The barrier hides the indices, so that all layers share the optimizer's kernels."""
+    indices = jax.lax.optimization_barrier(
+        list(np.arange(len(jax.tree.leaves(d_stacked)[0]), dtype=np.uint32))
+    )
+    select = jax.jit(lambda index: jax.tree.map(lambda x: x[index], d_stacked))
+    return (list(map(select, indices)),)
+
+
+stack_weights.defvjp(lambda layers: (stack_weights(layers), None), _unstack_gradient)
 
 
 def transpose_matrices(params: Params) -> Params:
