@@ -3,35 +3,26 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Annotated
 
 from coconut_jax.methods.backwards import BackwardsLayout, PrefixLoss
 from coconut_jax.methods.branches import adjust_used_settings, merge_stages
-from coconut_jax.methods.catalog import PublishedResult, register
+from coconut_jax.methods.catalog import register
 from coconut_jax.methods.cot import create_cot_stage
 from coconut_jax.methods.settings import SCHEDULE_SETTINGS, Settings
 from coconut_jax.methods.stage import Proofs, Stage
-from coconut_jax.runtime.flags import require_in_range
+from coconut_jax.runtime.flags import Range
 from coconut_jax.thinking.soft import MAX_SOFT_TOKENS, SoftThinker
 from coconut_jax.thinking.thinker import COCONUT, Thinker, replace_loss
 from coconut_jax.tokens.corpus import LayoutFunction
 from coconut_jax.tokens.layout import Encoded, Layout
 from coconut_jax.tokens.tokenizer import Tokenizer
 
-# From Table 1 of Hao et al., 2024.
-PUBLISHED_RESULTS = {
-    "gsm8k_aug": PublishedResult(34.1, 8.2),
-    "prontoqa": PublishedResult(99.8, 9.0),
-    "prosqa": PublishedResult(97.0, 14.2),
-}
-
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    soft_tokens: int | None = None
+    soft_tokens: Annotated[int | None, Range(1, MAX_SOFT_TOKENS)] = None
     """Make each thought the weighted mean embedding of this many most likely tokens."""
-
-    def __post_init__(self) -> None:
-        require_in_range("soft_tokens", self.soft_tokens, 1, MAX_SOFT_TOKENS)
 
 
 def list_level_settings(settings: Settings) -> frozenset[str]:
@@ -46,12 +37,7 @@ def list_curriculum_settings(settings: Settings) -> frozenset[str]:
     return adjust_used_settings(settings, list_level_settings(settings))
 
 
-@register(
-    "coconut",
-    options=Options,
-    list_used_settings=list_curriculum_settings,
-    published=PUBLISHED_RESULTS,
-)
+@register("coconut", options=Options, list_used_settings=list_curriculum_settings)
 def build_stages(settings: Settings, max_step_count: Proofs, options: Options) -> list[Stage]:
     thinker = SoftThinker(top_k=options.soft_tokens) if options.soft_tokens else COCONUT
     return coconut_stages(settings, max_step_count, thinker)

@@ -1,7 +1,6 @@
 """Coconut with a halting head: a linear classifier of whether a thought is the last."""
 
 import dataclasses
-from typing import Any
 
 import jax.numpy as jnp
 import optax
@@ -70,7 +69,3 @@ class HaltingThinker(Thinker):
 
     def should_halt(self, hidden: HiddenState, slot: Slot) -> Bool[Array, " batch"]:
         return compute_halting_logits(slot.params, hidden) > 0
-
-    def get_export_config(self, params: Params, latent: int) -> dict[str, Any]:
-        head = params["stop"]
-        return {"stop": {"weight": head["weight"].tolist(), "bias": head["bias"].item()}}

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from coconut_jax.methods.catalog import PublishedResult, register
+from coconut_jax.methods.catalog import register
 from coconut_jax.methods.coconut import (
     coconut_layout,
     create_level_stages,
@@ -13,19 +13,12 @@ from coconut_jax.methods.settings import Settings
 from coconut_jax.methods.stage import Proofs, Stage
 from coconut_jax.tokens.layout import Layout
 
-# From Table 1 of Hao et al., 2024.
-PUBLISHED_RESULTS = {
-    "gsm8k_aug": PublishedResult(21.6),
-    "prontoqa": PublishedResult(99.9),
-    "prosqa": PublishedResult(95.5),
-}
-
 
 def list_used_settings(settings: Settings) -> frozenset[str]:
     return list_level_settings(settings) - {"thoughts_per_step", "pad_thoughts"}
 
 
-@register("coconut_no_thought", list_used_settings=list_used_settings, published=PUBLISHED_RESULTS)
+@register("coconut_no_thought", list_used_settings=list_used_settings)
 def build_stages(settings: Settings, max_step_count: Proofs) -> list[Stage]:
     stages = create_level_stages(settings, max_step_count, layout=create_layout)
     return start_with_cot(settings, stages)

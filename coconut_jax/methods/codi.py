@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import flax.linen as nn
 import jax
@@ -28,7 +28,7 @@ from coconut_jax.model.attention import MASKED_POSITION
 from coconut_jax.model.ops.matmul import get_precision
 from coconut_jax.model.ops.packing import Packing, gather_tokens
 from coconut_jax.model.transformer import Params, Transformer
-from coconut_jax.runtime.flags import require_in_range
+from coconut_jax.runtime.flags import Range
 from coconut_jax.thinking.context import HiddenState, Slot
 from coconut_jax.thinking.rollout import Rollout, read_text
 from coconut_jax.thinking.thinker import (
@@ -80,17 +80,12 @@ PUBLISHED_RESULTS = {
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    distillation_weight: float = 1.0
+    distillation_weight: Annotated[float, Range(0, 1e6)] = 1.0
     """The weight of the distillation term. Under tiny and small, the default is 20."""
-    omitted_prompt_tokens: int = 0
+    omitted_prompt_tokens: Annotated[int, Range(0, 100)] = 0
     """Added to each example's token count in the mean losses. Under paper, the default is 3."""
-    pretraining_share: float = 0.0
+    pretraining_share: Annotated[float, Range(0, 0.9)] = 0.0
     """The share of epochs in which a new model first learns CoT. Under tiny and small, 0.1."""
-
-    def __post_init__(self) -> None:
-        require_in_range("distillation_weight", self.distillation_weight, 0, 1e6)
-        require_in_range("omitted_prompt_tokens", self.omitted_prompt_tokens, 0, 100)
-        require_in_range("pretraining_share", self.pretraining_share, 0, 0.9)
 
 
 def list_used_settings(settings: Settings) -> set[str]:

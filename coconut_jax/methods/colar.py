@@ -8,7 +8,7 @@ parallel pass suffices. In decoding, the head's samples are fed back until the m
 
 import dataclasses
 from collections.abc import Sequence
-from typing import ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import flax.linen as nn
 import jax
@@ -26,8 +26,8 @@ from coconut_jax.model.dropout import draw_normal, draw_uniform, fold_in
 from coconut_jax.model.ops.matmul import einsum
 from coconut_jax.model.ops.packing import find_packed_indices
 from coconut_jax.model.transformer import Params, Transformer
-from coconut_jax.runtime.flags import require_in_range
-from coconut_jax.thinking.context import ExampleSeeds, HiddenState, Patch, Slot, Thoughts
+from coconut_jax.runtime.flags import Range, require_in_range
+from coconut_jax.thinking.context import ExampleSeeds, HiddenState, Slot, Thoughts
 from coconut_jax.thinking.parallel import think_in_parallel
 from coconut_jax.thinking.rollout import Rollout, read_text
 from coconut_jax.thinking.thinker import (
@@ -60,27 +60,23 @@ SCRATCH_RECIPE = {"head_width": 128, "compression": 2}
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    max_compression: int = 5
+    max_compression: Annotated[int, Range(1, 9)] = 5
     """Each training example draws its tokens per thought from 1 to this number."""
     compression: int | None = None
     """The tokens per thought at evaluation: max_compression, or 2 under tiny and small."""
-    max_thoughts: int = 64
+    max_thoughts: Annotated[int, Range(1, MAX_THOUGHTS)] = 64
     """The thought limit at evaluation."""
-    head_width: int = 2048
+    head_width: Annotated[int, Range(2, 65_536)] = 2048
     """The hidden size of the Gaussian head. Under tiny and small, the default is 128."""
     thought_loss: Literal["mse", "nll"] = "mse"
     """mse shrinks the head's variance. nll keeps it, so that samples differ."""
-    nll_beta: float = 1.0
+    nll_beta: Annotated[float, Range(0, 1)] = 1.0
     """nll weights each dimension by (2 * variance) ** nll_beta. With 0, it is the authors' loss."""
 
     def __post_init__(self) -> None:
         if self.compression is None:
             object.__setattr__(self, "compression", self.max_compression)
-        require_in_range("nll_beta", self.nll_beta, 0, 1)
-        require_in_range("max_compression", self.max_compression, 1, 9)
         require_in_range("compression", self.compression, 1, self.max_compression)
-        require_in_range("max_thoughts", self.max_thoughts, 1, MAX_THOUGHTS)
-        require_in_range("head_width", self.head_width, 2, 65_536)
 
 
 @register(
@@ -193,15 +189,10 @@ class GaussianThinker(Thinker):
         return (logits.argmax(-1) == slot.params["end_token"]) & (slot.number > 0)
 
     def think(
-        self,
-        model: Transformer,
-        params: Params,
-        prompt: Prompt,
-        seeds: ExampleSeeds = None,
-        patch: Patch | None = None,
+        self, model: Transformer, params: Params, prompt: Prompt, *args: Any, **kwargs: Any
     ) -> Rollout:
         """Passes each row's id of <eot> to `should_halt`, among the method's parameters."""
-        return super().think(model, params | {"end_token": prompt.end}, prompt, seeds, patch)
+        return super().think(model, params | {"end_token": prompt.end}, prompt, *args, **kwargs)
 
     def compute_thought_log_probs(
         self, params: Params, hidden: Thoughts, thoughts: Thoughts

@@ -23,11 +23,8 @@ RECIPES = {
     "tiny": {"removal_rate": 0.0},
     "small": {"removal_rate": 0.0},
 }
-# Multiplication is from Deng et al., 2024, and the rest from Table 1 of Hao et al., 2024.
+# From Deng et al., 2024.
 PUBLISHED_RESULTS = {
-    "gsm8k_aug": PublishedResult(30.0),
-    "prontoqa": PublishedResult(99.8),
-    "prosqa": PublishedResult(98.2),
     "multiplication_4": PublishedResult(100.0),
     "multiplication_5": PublishedResult(99.6),
 }

@@ -7,6 +7,7 @@ each of k passes, a position's input becomes the pause embedding plus its own la
 import dataclasses
 import functools
 import math
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
@@ -14,22 +15,20 @@ from jaxtyping import Array
 
 from coconut_jax.methods.catalog import register
 from coconut_jax.methods.coconut import create_level_stages, start_with_cot
-from coconut_jax.methods.pause import embed_pauses
+from coconut_jax.methods.pause import PauseThinker
 from coconut_jax.methods.settings import SCHEDULE_SETTINGS, Settings
 from coconut_jax.methods.stage import Proofs, Stage
 from coconut_jax.model.dropout import fold_in_optional
 from coconut_jax.model.ops.packing import find_packed_indices
-from coconut_jax.model.transformer import Params, Transformer
-from coconut_jax.runtime.flags import require_in_range
-from coconut_jax.thinking.context import ExampleSeeds, Patch, Thoughts
-from coconut_jax.thinking.parallel import think_in_parallel
-from coconut_jax.thinking.rollout import Rollout, prefill_question
+from coconut_jax.model.transformer import Transformer
+from coconut_jax.runtime.flags import Range
+from coconut_jax.thinking.context import ExampleSeeds, Thoughts
+from coconut_jax.thinking.rollout import Prefill
 from coconut_jax.thinking.thinker import (
     Lesson,
     Metric,
     Term,
     Terms,
-    Thinker,
     compute_cross_entropy,
     text_loss,
 )
@@ -54,14 +53,10 @@ USED_SETTINGS = SCHEDULE_SETTINGS | {"cot_epochs", "max_stage", "reset_optimizer
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    thoughts_per_block: int | None = None
+    thoughts_per_block: Annotated[int | None, Range(1, 100)] = None
     """The thoughts for one step. By default, 13 under paper, and else the data's step length."""
-    label_weight: float = 0.05
+    label_weight: Annotated[float, Range(0, 1e6)] = 0.05
     """The weight of the cross-entropy of the thoughts' labels."""
-
-    def __post_init__(self) -> None:
-        require_in_range("thoughts_per_block", self.thoughts_per_block, 1, 100)
-        require_in_range("label_weight", self.label_weight, 0, 1e6)
 
 
 @register(
@@ -130,22 +125,16 @@ class LabelLoss:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LoopedThinker(Thinker):
+class LoopedThinker(PauseThinker):
     block_size: int
 
-    is_plain_without_thoughts = True
+    feeds_back = True
 
-    def think(
-        self,
-        model: Transformer,
-        params: Params,
-        prompt: Prompt,
-        seeds: ExampleSeeds = None,
-        patch: Patch | None = None,
-    ) -> Rollout:
-        """A row has one pass for each of its blocks. `patch` applies after those passes."""
-        model = model.with_params(self.get_backbone_params(params))
-        question, pauses = prefill_question(model, prompt, seeds), embed_pauses(model, prompt)
+    def create_thoughts(
+        self, model: Transformer, prompt: Prompt, question: Prefill, seeds: ExampleSeeds
+    ) -> Thoughts:
+        """Runs one pass for each of a row's blocks. A `Patch` applies after those passes."""
+        pauses = super().create_thoughts(model, prompt, question, seeds)
         first_input, thought_count = model.embed(prompt.last_token[:, None]), pauses.shape[1]
         positions = prompt.length[:, None] + jnp.arange(1 + thought_count)
         unbound_model, variables = model.unbind()
@@ -161,5 +150,4 @@ class LoopedThinker(Thinker):
             return jnp.where(is_looping[:, None, None], pauses + hidden[:, 1:], thoughts), None
 
         pass_indices = jnp.arange(math.ceil(thought_count / self.block_size))
-        thoughts = jax.lax.scan(run_pass, pauses, pass_indices)[0] if thought_count else pauses
-        return think_in_parallel(model, prompt, thoughts, seeds, patch, question=question)
+        return jax.lax.scan(run_pass, pauses, pass_indices)[0] if thought_count else pauses

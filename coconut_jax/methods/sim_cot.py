@@ -7,6 +7,7 @@ The decoder is a second copy of the backbone. It never sees the question, and on
 
 import dataclasses
 import functools
+from typing import Annotated
 
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -18,7 +19,7 @@ from coconut_jax.methods.stage import Proofs, Stage
 from coconut_jax.model.architecture import Architecture
 from coconut_jax.model.ops.packing import Packing, find_packed_indices
 from coconut_jax.model.transformer import Params
-from coconut_jax.runtime.flags import require_in_range
+from coconut_jax.runtime.flags import Range
 from coconut_jax.thinking.thinker import (
     Lesson,
     Term,
@@ -49,11 +50,8 @@ PUBLISHED_RESULTS = {
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    coconut_epochs: int = 0
+    coconut_epochs: Annotated[int, Range(0, 10_000)] = 0
     """The minimum number of epochs of plain Coconut before the decoder starts. 21 on GSM8k."""
-
-    def __post_init__(self) -> None:
-        require_in_range("coconut_epochs", self.coconut_epochs, 0, 10_000)
 
 
 @register(

@@ -39,7 +39,7 @@ from coconut_jax.runtime.errors import CoconutError
 from coconut_jax.runtime.flags import require_in_range
 from coconut_jax.runtime.public import public_api
 from coconut_jax.thinking.context import Patch
-from coconut_jax.thinking.soft import MAX_SOFT_TOKENS, SoftThinker
+from coconut_jax.thinking.soft import MAX_SOFT_TOKENS, HaltingSoftThinker, SoftThinker
 from coconut_jax.thinking.thinker import compute_param_shapes
 from coconut_jax.tokens.layout import Layout
 
@@ -304,7 +304,7 @@ class Model:
         return dataclasses.replace(
             reasoner,
             layout=layout,
-            thinker=SoftThinker(top_k=tokens, stop_token=reasoner.answer_token),
+            thinker=HaltingSoftThinker(top_k=tokens, stop_token=reasoner.answer_token),
         )
 
     @functools.cached_property

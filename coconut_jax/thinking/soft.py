@@ -40,16 +40,16 @@ class Mixture(NamedTuple):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SoftThinker(Thinker):
     top_k: int  # The maximum number of tokens in a thought. With 1, thinking is greedy decoding.
-    stop_token: int | None = None  # The thoughts end where this token is the most likely one.
-
-    keeps_last_thought: ClassVar[bool] = False
 
     def between(self, hidden: HiddenState, slot: Slot) -> HiddenState:
         return Mixture.from_logits(slot.model.logits(hidden), self.top_k).embed(slot.model)
 
-    def should_halt(self, hidden: HiddenState, slot: Slot) -> Bool[Array, " batch"]:
-        return jnp.asarray(slot.model.logits(hidden).argmax(-1) == self.stop_token)
 
-    @property
-    def can_halt(self) -> bool:
-        return self.stop_token is not None and not self.ignores_halting
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class HaltingSoftThinker(SoftThinker):
+    stop_token: int  # The thoughts end where this token is the most likely one.
+
+    keeps_last_thought: ClassVar[bool] = False
+
+    def should_halt(self, hidden: HiddenState, slot: Slot) -> Bool[Array, " batch"]:
+        return slot.model.logits(hidden).argmax(-1) == self.stop_token

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -241,19 +241,11 @@ class Thinker:
         patch: Patch | None = None,
     ) -> Rollout:
         """Prefills the question and computes the thoughts. `model` is not yet bound to `params`."""
-        method_params = {
-            name: value for name, value in params.items() if not is_backbone_name(name)
-        }
+        own = {name: value for name, value in params.items() if not is_backbone_name(name)}
         model = model.with_params(self.get_backbone_params(params))
-        halting = HaltingRule(self.should_halt, self.keeps_last_thought) if self.can_halt else None
+        rule = HaltingRule(self.should_halt, self.keeps_last_thought) if _can_halt(self) else None
         return think(
-            model,
-            prompt,
-            seeds,
-            between=self.between,
-            own_params=method_params,
-            patch=patch,
-            halting=halting,
+            model, prompt, seeds, between=self.between, own_params=own, patch=patch, halting=rule
         )
 
     @property
@@ -261,17 +253,13 @@ class Thinker:
         """Whether `think` is only the backbone's prefill if no row has thoughts."""
         return type(self).think is Thinker.think
 
-    @property
-    def can_halt(self) -> bool:
-        return type(self).should_halt is not Thinker.should_halt and not self.ignores_halting
-
     def with_fixed_count(self) -> "Thinker":
         """Returns a thinker that uses every thought of the layout, and never halts early."""
-        return dataclasses.replace(self, ignores_halting=True) if self.can_halt else self
+        return dataclasses.replace(self, ignores_halting=True) if _can_halt(self) else self
 
-    def get_export_config(self, params: Params, latent: int) -> dict[str, Any]:
-        """Returns the entries `pause` and `stop` of an export's config.json, if it has them."""
-        return {}
+
+def _can_halt(thinker: Thinker) -> bool:
+    return type(thinker).should_halt is not Thinker.should_halt and not thinker.ignores_halting
 
 
 COCONUT = Thinker()

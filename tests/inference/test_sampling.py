@@ -22,7 +22,7 @@ from coconut_jax.inference.sampling import Sampling, SamplingInputs, decode_samp
 from coconut_jax.inference.voting import estimate_pass_at_k
 from coconut_jax.model.transformer import Transformer
 from coconut_jax.thinking.context import Patch
-from coconut_jax.thinking.soft import SoftThinker
+from coconut_jax.thinking.soft import HaltingSoftThinker, SoftThinker
 from coconut_jax.thinking.thinker import COCONUT
 from coconut_jax.tokens.batching import Sizes, make_prompt
 from coconut_jax.tokens.layout import Layout
@@ -182,7 +182,7 @@ def test_top_1_soft_thoughts_equal_greedy_decoding_up_to_the_stop_token(backbone
     greedy = ReferenceModel(backbone).decode(row, None, 12)
     model = Transformer(backbone.architecture)
     mark = max(greedy[:6], key=greedy.index)
-    thinker, mark_index = SoftThinker(top_k=1, stop_token=mark), greedy.index(mark)
+    thinker, mark_index = HaltingSoftThinker(top_k=1, stop_token=mark), greedy.index(mark)
     decoded, _ = map_rows(
         decode, model, thinker, StopCriteria((), 4), backbone.params, [row._replace(thoughts=7)]
     )

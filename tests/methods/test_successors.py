@@ -34,7 +34,6 @@ from coconut_jax.inference.decode import compute_thoughts
 from coconut_jax.inference.reasoner import Reasoner
 from coconut_jax.methods.codi import Codi
 from coconut_jax.methods.pause import PauseThinker
-from coconut_jax.methods.pccot import ParallelThinker
 from coconut_jax.methods.stage import Proofs
 from coconut_jax.model.weights.backbone import load_backbone
 from coconut_jax.run.initialization import create_backbone
@@ -299,9 +298,7 @@ def test_each_pccot_iteration_has_its_own_dropout_masks():
 
     @jax.jit
     def compute_first_thoughts(params):
-        rollouts = (
-            ParallelThinker(iterations=n).think(MODEL, params, prompt, seeds) for n in (1, 2)
-        )
+        rollouts = (PauseThinker(iterations=n).think(MODEL, params, prompt, seeds) for n in (1, 2))
         return [rollout.thoughts[:, 0] for rollout in rollouts]
 
     assert not np.allclose(*compute_first_thoughts(BACKBONE.params), atol=0.01)

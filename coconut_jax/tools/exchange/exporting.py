@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from coconut_jax.inference.reasoner import Reasoner
+from coconut_jax.methods.coconut_learned_stop import HaltingThinker
+from coconut_jax.methods.pause import PauseThinker
 from coconut_jax.model import lora
 from coconut_jax.model.transformer import is_backbone_name, unroll_layers
 from coconut_jax.model.weights.backbone import Backbone, save_backbone
@@ -17,6 +19,7 @@ from coconut_jax.run.trained_on import HASHES_FILE_NAME
 from coconut_jax.runtime import storage
 from coconut_jax.runtime.errors import CoconutError
 from coconut_jax.runtime.public import public_api
+from coconut_jax.thinking.thinker import Thinker
 from coconut_jax.thinking.wrapper import unwrap_params, unwrap_thinker
 from coconut_jax.tokens.layout import Encoded
 from coconut_jax.tokens.tokenizer import Tokenizer
@@ -99,16 +102,18 @@ def describe_thinking(method: str, reasoner: Reasoner) -> dict[str, Any]:
     """Returns the entry `coconut` of config.json, which says how to prompt the exported model."""
     thinker, question = unwrap_thinker(reasoner.thinker), [-1]
     params = unwrap_params(reasoner.thinker, reasoner.params)
-    exported = thinker.get_export_config(params, reasoner.tokenizer.latent)
-    extra_names = [name for name in params if not is_backbone_name(name) and name not in exported]
+    # The generated code implements these three classes, and no override of their methods.
+    supported, stop = Thinker if thinker.feeds_back else PauseThinker, None
+    extra_names = [name for name in params if not is_backbone_name(name)]
+    if isinstance(thinker, HaltingThinker):
+        supported, head = HaltingThinker, params["stop"]
+        stop = {"weight": head["weight"].tolist(), "bias": head["bias"].item()}
+        extra_names.remove("stop")
     if extra_names:
         raise _create_export_error(method, f"its parameters {', '.join(map(repr, extra_names))}")
-    # A class that overrides how thoughts are computed must override `get_export_config` too.
-    for thinker_class in type(thinker).__mro__:
-        if "get_export_config" in vars(thinker_class):
-            break
-        if changed := vars(thinker_class).keys() & {"think", "between", "should_halt"}:
-            raise _create_export_error(method, f"its own {min(changed)}")
+    for name in ("between", "should_halt", "think"):
+        if getattr(type(thinker), name) is not getattr(supported, name):
+            raise _create_export_error(method, f"its own {name}")
     row = reasoner.layout.arrange(reasoner.tokenizer, Encoded(question, [], []))
     if row.prompt[:1] != question or min([0, *row.prompt[1:], *row.suffix]) < 0:
         raise _create_export_error(method, "its layout of the question")
@@ -118,8 +123,8 @@ def describe_thinking(method: str, reasoner: Reasoner) -> dict[str, Any]:
     return {
         "before": row.prompt[1:],
         "thoughts": row.thoughts,
-        "pause": exported.get("pause"),
-        "stop": exported.get("stop"),
+        "pause": None if thinker.feeds_back else reasoner.tokenizer.latent,
+        "stop": stop,
         "after": row.suffix,
         "ends": reasoner.layout.eos_count,
         "max_new_tokens": reasoner.max_new_tokens,
