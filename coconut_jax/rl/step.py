@@ -321,10 +321,9 @@ class PolicyStep(TrainStep):
 
     def _require_recent_update(self, has_mixed_group: bool | np.bool_) -> None:
         curriculum = self._loader.curriculum
-        total_updates = curriculum.total_epochs * curriculum.epoch_updates
         count = 0 if has_mixed_group else self._iterations_without_update + 1
         self._iterations_without_update = count
-        if count >= min(MAX_ITERATIONS_WITHOUT_UPDATE, total_updates):
+        if count >= min(MAX_ITERATIONS_WITHOUT_UPDATE, curriculum.total_updates):
             raise CoconutError(
                 f"No group had mixed rewards in {count} batch(es), so there is nothing to learn "
                 "from. Start from a run that solves some questions but not all, or raise "

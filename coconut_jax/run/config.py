@@ -1,5 +1,6 @@
 """The content of a run's config.json."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
@@ -14,10 +15,11 @@ from coconut_jax.methods.settings import Settings
 from coconut_jax.methods.stage import Proofs
 from coconut_jax.model.architecture import Architecture
 from coconut_jax.model.transformer import Params, Transformer
-from coconut_jax.run.checkpoints import Progress
 from coconut_jax.run.results import Results
+from coconut_jax.runtime import devices
 from coconut_jax.runtime.errors import CoconutError
 from coconut_jax.tokens.tokenizer import Tokenizer
+from coconut_jax.training import memory
 from coconut_jax.training.curriculum import Curriculum
 
 
@@ -96,36 +98,15 @@ class Config:
             batching=batching,
         )
 
-    @property
-    def total_updates(self) -> int:
-        """The number of updates in the whole schedule. A run that ends early makes fewer."""
-        return self.curriculum.total_epochs * self.epoch_updates
-
-    def get_final_updates(self, progress: Progress) -> range | None:
-        """Returns the updates of `closing_epochs`, once the last stage has reached `advance_at`."""
-        if progress.learned_at is None or not self.curriculum.may_end_early:
-            return None
-        update_count = max(1, round((self.settings.closing_epochs or 0) * self.epoch_updates))
-        end = progress.learned_at + update_count
-        return range(progress.learned_at, min(end, self.total_updates))
-
-    def get_last_update(self, progress: Progress) -> int:
-        final_updates = self.get_final_updates(progress)
-        return self.total_updates if final_updates is None else final_updates.stop
-
-    def estimate_last_update(self, progress: Progress) -> int:
-        """Returns the update at which the run is expected to end, for the progress bar."""
-        curriculum = self.curriculum
-        if progress.learned_at is not None or not curriculum.may_end_early:
-            return self.get_last_update(progress)
-        threshold_step = curriculum.estimate_threshold_step(
-            progress.stage, progress.stage_start, progress.step
-        )
-        return self.get_last_update(dataclasses.replace(progress, learned_at=threshold_step))
+    def shard_state_if_large(self, mesh: str | None) -> contextlib.AbstractContextManager[Any]:
+        """Returns a context whose mesh fits the train state. `mesh` is the value of `--mesh`."""
+        size = memory.estimate_state_bytes(self.architecture, self.curriculum.stages[0].thinker)
+        return devices.shard_if_large(size, mesh)
 
     def is_finished(self, results: Results) -> bool:
         """Returns whether `results` are final. They are not if the run has since been extended."""
-        may_be_final = self.curriculum.may_end_early or results["steps"] == self.total_updates
+        curriculum = self.curriculum
+        may_be_final = curriculum.may_end_early or results["steps"] == curriculum.total_updates
         return results["complete"] and may_be_final
 
     @property

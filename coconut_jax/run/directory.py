@@ -17,7 +17,7 @@ from coconut_jax.run import migrate, splits
 from coconut_jax.run.config import Config
 from coconut_jax.run.results import Results
 from coconut_jax.run.trained_on import TrainingHashes
-from coconut_jax.run.user_code import CodeDigests, reads_extra_fields
+from coconut_jax.run.user_code import reads_extra_fields
 from coconut_jax.runtime import hosts, storage
 from coconut_jax.runtime.console import log_message
 from coconut_jax.runtime.errors import CoconutError, summarize_error
@@ -47,8 +47,8 @@ class RunDirectory:
         return self.config.exists() or self.backup_config.exists()
 
     @contextlib.contextmanager
-    def lock(self) -> Iterator[None]:
-        """Locks the directory for training. It must be new, empty or a run."""
+    def lock(self, is_new: bool = False) -> Iterator[None]:
+        """Locks the directory for training. It must be absent, empty or, unless `is_new`, a run."""
 
         def acquire_lock() -> None:
             others = [name for name in storage.list_names(self.path) if not name.startswith(".")]
@@ -60,9 +60,11 @@ class RunDirectory:
 
         with contextlib.ExitStack() as exit_stack:
             hosts.run_on_leader(acquire_lock)
+            if is_new and self.exists():
+                raise CoconutError(f"Another process has just started a run in {self.path}.")
             yield
 
-    def keep_earlier_version(self, epochs: int) -> None:
+    def _keep_earlier_version(self, epochs: int) -> None:
         """Copies the run, which has this number of `epochs`, into a directory under `earlier`."""
         target, configs = self.earlier / f"epochs-{epochs}", (self.backup_config, self.config)
 
@@ -76,6 +78,7 @@ class RunDirectory:
 
         if not hosts.reduce_max(RunDirectory(target).config.exists()):
             hosts.run_on_leader(copy_files)
+        log_message(f"The run with --epochs={epochs} is kept. That command still gives its result.")
 
     def list_earlier_versions(self) -> dict[int, "RunDirectory"]:
         """Returns the earlier versions by their number of epochs, in descending order."""
@@ -87,12 +90,21 @@ class RunDirectory:
         }
         return {n: versions[n] for n in sorted(versions, reverse=True) if versions[n].exists()}
 
+    def select_version(self, epochs: int) -> "RunDirectory":
+        """Returns this run or, if it exceeds `epochs`, its longest version that does not."""
+        is_longer = self.read_config().settings.epochs > epochs
+        for version_epochs, version in self.list_earlier_versions().items() if is_longer else ():
+            if version_epochs <= epochs:
+                log_message(
+                    f"The run was extended later. Using its earlier version, {version.path}."
+                )
+                return version.select_version(epochs)
+        return self
+
     def find_reported_version(self) -> "RunDirectory":
         """Returns this run or, if its extension is unfinished, its last finished version."""
         versions = [self, *self.list_earlier_versions().values()]
-        finished = self
-        if len(versions) > 1:
-            finished = next(filter(RunDirectory.is_finished, versions), self)
+        finished = next(filter(RunDirectory.is_finished, versions), self) if versions[1:] else self
         if finished is not self:
             log_message(f"The run has not finished its added epochs. Using {finished.path}.")
         return finished
@@ -121,13 +133,16 @@ class RunDirectory:
             if not self.config.exists():
                 raise CoconutError(f"All hosts must share {self.path}. Use NFS, or gs://.")
 
-    def update_code_digests(self, digests: CodeDigests) -> None:
-        """Stores `digests` in the config, and deletes the results that other code computed."""
-        config = self.read_config()
-        if hosts.reduce_max(any(digests[x] != config.code_digests.get(x) for x in digests)):
-            hosts.run_on_leader(lambda: self.results.unlink(missing_ok=True))
+    def update_config(self, config: Config) -> None:
+        """Stores the added epochs of `config`, or else its code digests if they have changed."""
+        stored, digests = self.read_config(), config.code_digests
+        if stored.settings.epochs < config.settings.epochs:
+            self._keep_earlier_version(stored.settings.epochs)
+            self.write_config(config)
+        elif hosts.reduce_max(any(digests[x] != stored.code_digests.get(x) for x in digests)):
+            hosts.run_on_leader(lambda: self.results.unlink(missing_ok=True))  # Of other code.
             self.write_config(
-                dataclasses.replace(config, code_digests=config.code_digests | digests)
+                dataclasses.replace(stored, code_digests=stored.code_digests | digests)
             )
 
     def write_data(

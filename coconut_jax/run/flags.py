@@ -1,11 +1,13 @@
 """Validates the flags of a training run, and resolves them into settings."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from coconut_jax.data.example import Example
-from coconut_jax.data.memory import AnyDataset, Dataset, to_dataset
+from coconut_jax.data.memory import IN_MEMORY_NAME, AnyDataset, Dataset, to_dataset
 from coconut_jax.data.options import DataOptions
 from coconut_jax.data.sources import Source, open_source
 from coconut_jax.data.table import count_steps
@@ -14,7 +16,9 @@ from coconut_jax.methods.catalog import BUILT_IN_METHODS, find_method
 from coconut_jax.methods.settings import RECIPES, Settings, SourceRun
 from coconut_jax.model import factory
 from coconut_jax.run.config import Config
-from coconut_jax.run.inheritance import inherit_flags
+from coconut_jax.run.directory import RunDirectory
+from coconut_jax.run.inheritance import choose_method_and_preset, inherit_flags, read_source_run
+from coconut_jax.runtime import devices, storage
 from coconut_jax.runtime.console import log_message
 from coconut_jax.runtime.errors import CoconutError
 from coconut_jax.training.curriculum import needs_steps
@@ -31,6 +35,14 @@ from coconut_jax.training.presets import (
 
 # A command that resumes a run must agree with it on these, even if no flag names them.
 IDENTIFYING_SETTINGS = ("seed", "model", "init_from")
+PRESET_DESCRIPTIONS = {
+    "tiny": "It trains a small model from scratch, and its accuracy is not the paper's. "
+    "For pretrained GPT-2, pass --preset=paper (to make: PRESET=paper).",
+    "small": "It trains a small model from scratch, on full-size data. Its recipe is for "
+    "coconut on prosqa_mixed, and its accuracy is not the paper's.",
+    "paper": "It fine-tunes a pretrained model, by default GPT-2. "
+    "For a first look that suits a laptop, pass --preset=tiny (to make: PRESET=tiny).",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,12 +51,16 @@ class RunFlags:
 
     Attributes:
         values: The settings and options that the user has set, or that `init_from` implies.
+        stored: The config of the run that is resumed.
+        source_run: For a method that continues a run, that run.
     """
 
     dataset: Dataset
     preset: str
     data_options: DataOptions
     values: Mapping[str, Any]
+    stored: Config | None
+    source_run: SourceRun | None
 
     @classmethod
     def create(
@@ -53,6 +69,7 @@ class RunFlags:
         preset: str,
         flags: Mapping[str, Any],
         stored: Config | None = None,
+        source_run: SourceRun | None = None,
     ) -> "RunFlags":
         """Validates `flags`, and adds those that `init_from` implies.
 
@@ -61,37 +78,32 @@ class RunFlags:
         dataset, (data_options, values) = to_dataset(dataset), DataOptions.split_flags(flags)
         values = select_explicit_flags(drop_foreign_options(values) if stored else values)
         values = inherit_flags(values, preset, str(dataset), stored)
-        run_flags = cls(dataset, preset, data_options, values)
+        run_flags = cls(dataset, preset, data_options, values, stored, source_run)
         run_flags._require_applicable()
         return run_flags
 
-    @property
+    @functools.cached_property
     def provisional_settings(self) -> Settings:
         """The settings before they are fitted to the data."""
         return resolve_settings(self.preset, str(self.dataset), **self.values)
 
     def open_source(self) -> Source:
-        return open_source(self.dataset, get_preset(self.preset).toy_data, self.data_options)
+        return open_source(self.dataset, self.provisional_settings.toy_data, self.data_options)
 
-    def resolve(
-        self,
-        training: Sequence[Example],
-        stored: Config | None = None,
-        source_run: SourceRun | None = None,
-    ) -> Settings:
+    def resolve(self, training: Sequence[Example]) -> Settings:
         """Returns the settings for the `training` examples.
 
         A `stored` run keeps each setting that no flag has set, either now or when it began. So it
-        resumes with its own recipe, even if the defaults have changed. `source_run` is for a
-        method that continues a run.
+        resumes with its own recipe, even if the defaults have changed.
         """
         values, dataset = dict(self.values), str(self.dataset)
+        stored, source_run = self.stored, self.source_run
         choose_defaults = find_method(self.provisional_settings.method).choose_source_defaults
         if source_run and choose_defaults and not stored:
             values = {**choose_defaults(source_run, self.preset), **values}
-        values["dtype"] = self._choose_dtype(stored)
+        values["dtype"] = self._choose_dtype()
         if get_preset(self.preset) is PAPER:
-            values["recipe"] = self._choose_recipe(training, stored)
+            values["recipe"] = self._choose_recipe(training)
         steps = count_steps(training)
         settings = resolve_settings(self.preset, dataset, steps, **values)
         used_values = select_used_flags(self.preset, dataset, values)
@@ -145,28 +157,65 @@ class RunFlags:
                     f"--{name} would have no effect on this {settings.method} run. Drop it."
                 )
 
-    def _choose_dtype(self, stored: Config | None) -> str:
+    def _choose_dtype(self) -> str:
         """Returns the dtype of matmuls.
 
         A model trained from scratch gets float32, since its bfloat16 gradients are too inexact.
         """
         if dtype := self.values.get("dtype"):
             return str(dtype)
-        if stored:
-            return stored.settings.dtype
+        if self.stored:
+            return self.stored.settings.dtype
         return factory.choose_dtype() if self.provisional_settings.model else "float32"
 
-    def _choose_recipe(self, training: Sequence[Example], stored: Config | None) -> str:
+    def _choose_recipe(self, training: Sequence[Example]) -> str:
         if "recipe" in self.values:
             recipe, reason = self.values["recipe"], "as requested"
-        elif stored:
-            recipe, reason = stored.settings.recipe, "as stored in the run"
+        elif self.stored:
+            recipe, reason = self.stored.settings.recipe, "as stored in the run"
         elif str(self.dataset) in RECIPE_BY_DATASET:
             recipe, reason = RECIPE_BY_DATASET[str(self.dataset)], f"which is for {self.dataset}"
         else:
             recipe, reason = infer_recipe(training)
         log_message(f"Recipe {recipe}, {reason}. --recipe chooses from {', '.join(RECIPES)}.")
         return str(recipe)
+
+
+def resolve_arguments(
+    dataset: AnyDataset | None,
+    preset: str | None,
+    flags: Mapping[str, Any],
+    workdir: storage.PathLike | None,
+) -> tuple[RunFlags, RunDirectory]:
+    """Completes the arguments of `train` from `init_from`, the stored run and the defaults."""
+    method, chosen_preset = choose_method_and_preset(flags, preset, workdir)
+    flags, source_run = {**flags, "method": method}, None
+    if find_method(method).continues_run:
+        source_run, config = read_source_run(flags, workdir)
+        if dataset is None and config.dataset not in ("", IN_MEMORY_NAME):
+            dataset, data_flags = config.dataset, config.data_options.explicit_flags
+            flags |= {name: x for name, x in data_flags.items() if flags.get(name) is None}
+    if dataset is None:
+        raise CoconutError("train needs --dataset. See train --help.")
+    dataset, preset_name = to_dataset(dataset), chosen_preset or choose_default_preset()
+    identity = Settings(method, preset_name, flags.get("seed") or 0)
+    directory = RunDirectory(workdir or Path("runs", make_run_name(dataset, identity)))
+    stored = directory.read_config() if directory.exists() else None
+    run_flags = RunFlags.create(dataset, preset_name, flags, stored, source_run)
+    reason = "as requested" if preset else "as in --init_from"
+    if not chosen_preset:
+        reason = f"the default on a {devices.get_machine().platform.upper()}"
+    log_message(f"Preset {preset_name}, {reason}. {PRESET_DESCRIPTIONS[preset_name]}")
+    return run_flags, directory
+
+
+def choose_default_preset() -> str:
+    return "tiny" if devices.get_machine().platform == "cpu" else "paper"
+
+
+def make_run_name(dataset: Dataset, settings: Settings) -> str:
+    dataset_name = Path(str(dataset)).resolve().stem
+    return f"{dataset_name}-{settings.method}-{settings.preset}-seed{settings.seed}"
 
 
 def require_steps(settings: Settings, training: Sequence[Example]) -> None:

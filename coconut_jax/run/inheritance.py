@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from coconut_jax.methods.catalog import find_method
-from coconut_jax.methods.settings import Settings
+from coconut_jax.methods.settings import Settings, SourceRun
 from coconut_jax.run.config import Config
 from coconut_jax.run.directory import RunDirectory
+from coconut_jax.run.model import load
 from coconut_jax.runtime import storage
 from coconut_jax.runtime.errors import CoconutError
 from coconut_jax.runtime.flags import check_type
@@ -26,10 +27,8 @@ def choose_method_and_preset(
 
     If `workdir` holds a run, they come from that run, since `init_from` may have been deleted.
     """
-    method, source = (
-        flags.get("method"),
-        check_type("init_from", flags.get("init_from"), str | None),
-    )
+    method = check_type("method", flags.get("method"), str | None)
+    source = check_type("init_from", flags.get("init_from"), str | None)
     if source and workdir and RunDirectory(workdir).exists():
         settings = RunDirectory(workdir).read_config().settings
         method, preset = method or settings.method, preset or settings.preset
@@ -39,6 +38,26 @@ def choose_method_and_preset(
         if (source_method := settings.thinker_settings.method) not in BACKBONE_METHODS:
             method = method or source_method
     return method or Settings.method, preset
+
+
+def read_source_run(
+    flags: Mapping[str, Any], workdir: storage.PathLike | None
+) -> tuple[SourceRun, Config]:
+    """Returns the run that the method of `flags` continues, and the config that names its data.
+
+    They come from the run in `workdir` if it exists, and otherwise from `init_from`.
+    """
+    if not flags.get("init_from"):
+        raise CoconutError(f"{flags['method']} continues a trained run. Pass it as --init_from.")
+    directory = RunDirectory(workdir or flags["init_from"])
+    if not (directory.exists() and directory.read_config().settings.source_run):
+        directory = RunDirectory(flags["init_from"])
+    config = directory.read_config()
+    if config.settings.source_run:
+        return config.settings.source_run, config
+    settings = config.settings.update({"epochs": config.first_epochs or config.settings.epochs})
+    stage = load(str(directory.path)).checkpoint.stage
+    return SourceRun(settings, stage, config.longest_proof, config.longest_reasoning), config
 
 
 def inherit_flags(

@@ -26,7 +26,6 @@ from coconut_jax.run.logging.timing import Profiler, RunTimer
 from coconut_jax.run.markers import introduce_markers
 from coconut_jax.run.migrate import migrate_stage
 from coconut_jax.run.plan import Plan
-from coconut_jax.run.questions import HeldOutQuestions
 from coconut_jax.runtime import hosts, sharding
 from coconut_jax.runtime.console import create_progress_bar, log_message
 from coconut_jax.runtime.errors import DivergenceError, Interrupted
@@ -45,8 +44,9 @@ _is_finite = jax.jit(lambda tree: jnp.isfinite(optax.tree.norm(tree)))
 class Limits:
     """When one command stops, saves and profiles. None of this changes what the run computes."""
 
+    start_time: float  # When the command began, on the monotonic clock.
     max_steps: int | None = None
-    deadline: float = math.inf  # On the monotonic clock.
+    max_minutes: float | None = None
     checkpoint_every: int | None = None
     profile: bool = False
 
@@ -75,32 +75,33 @@ class Loop:
     """Trains a planned run from its newest checkpoint, or from the start, until a limit or the end.
 
     Creating it loads the train state, and then writes the run's config and data if they are new.
-
-    Args:
-        start_time: When the command began, on the monotonic clock.
     """
 
     def __init__(
         self,
-        directory: RunDirectory,
         plan: Plan,
+        directory: RunDirectory,
         compiler: StageCompiler,
-        held_out: HeldOutQuestions,
         limits: Limits,
         callbacks: CallbackList,
-        start_time: float,
     ) -> None:
-        self.directory, self.config, self.compiler = directory, plan.config, compiler
-        self.held_out, self.limits, self.callbacks = held_out, limits, callbacks
-        if plan.backbone:
-            self.state, self.progress = self._initialize_state(plan.backbone)
+        self.plan, self.directory, self.compiler = plan, directory, compiler
+        self.limits, self.callbacks = limits, callbacks
+        self.curriculum, self.tokenizer = plan.config.curriculum, plan.start.tokenizer
+        if backbone := plan.start.backbone:
+            self.state, self.progress = self._initialize_state(backbone)
+            directory.write_config(plan.config)
         else:
             self.state, self.progress = self._restore_state()
-        self._write_inputs(plan)
-        self.timer = RunTimer(start_time - self.progress.seconds, self.progress.waiting_seconds)
+            directory.update_config(plan.config)
+        if hosts.reduce_max(bool(backbone) or not directory.has_readable_data()):
+            data = plan.data
+            directory.write_data(self.tokenizer, data.splits, plan.trained_on, data.source_digest)
+        start_time = limits.start_time - self.progress.seconds
+        self.timer = RunTimer(start_time, self.progress.waiting_seconds)
 
     def run(self) -> tuple[Progress, RunTimer]:
-        progress, curriculum = self.progress, self.config.curriculum
+        progress, curriculum = self.progress, self.curriculum
         action = LoopAction.CONTINUE
         with self._open_resources():
             self._validate_if_due()
@@ -110,7 +111,7 @@ class Loop:
                 end_step = min(stop, curriculum.get_next_validation(progress.step))
                 if interval := self.limits.checkpoint_every:
                     end_step = min(end_step, (progress.step // interval + 1) * interval)
-                self._progress_bar.total = min(stop, self.config.estimate_last_update(progress))
+                self._progress_bar.total = min(stop, self._estimate_last_update())
                 action = self._run_updates(self._compile_stage(stop), end_step)
                 self._save_checkpoint()
                 if action < LoopAction.EXIT:
@@ -120,9 +121,8 @@ class Loop:
         return progress, self.timer
 
     def _initialize_state(self, backbone: Backbone) -> tuple[TrainState, Progress]:
-        curriculum = self.config.curriculum
-        stage = curriculum.first_stage
-        params = create_initial_params(backbone, curriculum, stage)
+        stage = self.curriculum.first_stage
+        params = create_initial_params(backbone, self.curriculum, stage)
         self.compiler.start_compiling(stage, epoch=0)  # It overlaps with writing the run's data.
         return self.compiler.get_train_step(stage).initialize_state(params), Progress(stage=stage)
 
@@ -131,7 +131,7 @@ class Loop:
         path = self.directory.checkpoints
 
         def read_state(progress: Progress) -> tuple[TrainState, Progress]:
-            progress.stage = migrate_stage(progress.stage, self.config.curriculum.last_stage)
+            progress.stage = migrate_stage(progress.stage, self.curriculum.last_stage)
             shapes = self.compiler.get_train_step(progress.stage).state_shapes._asdict()
             arrays = (checkpoints.read_arrays(path, progress, *item) for item in shapes.items())
             return TrainState(*arrays), progress
@@ -142,30 +142,19 @@ class Loop:
         log_message(f"Resuming from update {progress.step:,}.")
         return state, progress
 
-    def _write_inputs(self, plan: Plan) -> None:
-        """Writes the config of a new or extended run, and any data files that it lacks."""
-        directory, is_new = self.directory, plan.backbone is not None
-        if is_new:
-            directory.write_config(plan.config)
-        elif (epochs := directory.read_config().settings.epochs) < plan.config.settings.epochs:
-            directory.keep_earlier_version(epochs)
-            log_message(
-                f"The run with --epochs={epochs} is kept. That command still gives its result."
-            )
-            directory.write_config(plan.config)
-        else:
-            directory.update_code_digests(plan.config.code_digests)
-        if hosts.reduce_max(is_new or not directory.has_readable_data()):
-            tokenizer, data = plan.loader.corpus.tokenizer, plan.data
-            directory.write_data(
-                tokenizer, data.splits, self.held_out.trained_on, data.source_digest
-            )
-
     @property
     def _stop_step(self) -> int:
         """The update at which this command stops. It decreases if the run ends early."""
-        last = self.config.get_last_update(self.progress)
+        last = self.curriculum.get_last_update(self.progress.learned_at)
         return min(self.limits.max_steps or last, last)
+
+    def _estimate_last_update(self) -> int:
+        progress = self.progress
+        if progress.learned_at is not None:
+            return self._stop_step
+        return self.curriculum.estimate_last_update(
+            progress.stage, progress.stage_start, progress.step
+        )
 
     @contextlib.contextmanager
     def _open_resources(self) -> Iterator[None]:
@@ -174,10 +163,10 @@ class Loop:
         self._compiled_before = progress.compilations
         self._reported_plan = ""
         self._checkpoint_writer = CheckpointWriter(
-            self.directory.checkpoints, has_adapters=self.config.architecture.lora_rank > 0
+            self.directory.checkpoints, has_adapters=self.plan.config.architecture.lora_rank > 0
         )
         trace_directory = self.directory.tensorboard if self.limits.profile else None
-        rules = map(get_update_rule, self.config.curriculum.stages)
+        rules = map(get_update_rule, self.curriculum.stages)
         log_names = {name for rule in rules for name in rule.log_names}
         with (
             self._signals.install(),
@@ -198,20 +187,18 @@ class Loop:
             self._checkpoint_writer.close()
 
     def _choose_action(self) -> int:
-        now = time.monotonic()
+        now, minutes = time.monotonic(), self.limits.max_minutes
         if self._signals.received:
             return LoopAction.EXIT
-        if now > self.limits.deadline:
+        if minutes is not None and now > self.limits.start_time + 60 * minutes:
             return LoopAction.STOP
-        return (
-            LoopAction.SAVE
-            if now > self._saved_at + CHECKPOINT_INTERVAL_SECONDS
-            else LoopAction.CONTINUE
-        )
+        if now > self._saved_at + CHECKPOINT_INTERVAL_SECONDS:
+            return LoopAction.SAVE
+        return LoopAction.CONTINUE
 
     def _choose_stage(self) -> None:
-        progress, curriculum = self.progress, self.config.curriculum
-        epoch_count = (progress.step - progress.stage_start) / self.config.epoch_updates
+        progress, curriculum = self.progress, self.curriculum
+        epoch_count = (progress.step - progress.stage_start) / self.curriculum.epoch_updates
         if epoch_count > 0 and curriculum.should_advance(
             progress.stage, epoch_count, progress.accuracy
         ):
@@ -222,16 +209,17 @@ class Loop:
                 )
             progress.stage, progress.stage_start = progress.stage + 1, progress.step
             if not curriculum.has_markers(progress.stage - 1):
-                tokenizer = self.compiler.loader.corpus.tokenizer
-                params = introduce_markers(self.state.params, tokenizer, curriculum, progress.stage)
+                params = introduce_markers(
+                    self.state.params, self.tokenizer, curriculum, progress.stage
+                )
                 self.state = self.state._replace(params=params)
         progress.thoughts = curriculum.get_evaluation_layout(progress.stage).thoughts
 
     def _compile_stage(self, stop: int) -> CompiledStage:
         """Compiles this stage and, in the background, the next if it begins before `stop`."""
-        stage, epoch_updates = self.progress.stage, self.config.epoch_updates
+        stage, epoch_updates = self.progress.stage, self.curriculum.epoch_updates
         epoch = self.progress.step // epoch_updates
-        latest_end = self.config.curriculum.get_epoch_range(stage).stop
+        latest_end = self.curriculum.get_epoch_range(stage).stop
         with self.timer.exclude_from_waiting(), self._signals.interrupt_immediately():
             self.compiler.start_compiling(stage, epoch)
             if stop > latest_end * epoch_updates:
@@ -245,19 +233,19 @@ class Loop:
 
     def _run_updates(self, compiled: CompiledStage, end_step: int) -> LoopAction:
         """Runs at least one update, up to `end_step` or a stop request, within one epoch."""
-        progress, curriculum = self.progress, self.config.curriculum
-        epoch, position = divmod(progress.step, self.config.epoch_updates)
-        (train_step, shape), final_updates = compiled, self.config.get_final_updates(progress)
-        loader = self.compiler.loader
+        progress, curriculum = self.progress, self.curriculum
+        epoch, position = divmod(progress.step, self.curriculum.epoch_updates)
+        train_step, shape = compiled
+        loader, final_updates = self.plan.loader, curriculum.get_final_updates(progress.learned_at)
         batches = train_step.iterate_inputs(loader, shape, epoch, progress.stage, position)
         previous: PendingUpdate | None = None
         for batch in itertools.islice(batches, end_step - progress.step):
             stage_update_count = progress.step - progress.stage_start
             learning_rate = compute_learning_rate(
-                self.config.settings,
+                self.plan.settings,
                 progress.step,
                 stage_update_count,
-                self.config.total_updates,
+                curriculum.total_updates,
                 final_updates,
             )
             if progress.step and curriculum.resets_optimizer(progress.stage, stage_update_count):
@@ -294,9 +282,7 @@ class Loop:
         self._metrics_writer.write("update", step, stage=stage, **values)
         for name, records in metrics.logs.items():
             self._metrics_writer.append(name, ({"step": step, "stage": stage} | x for x in records))
-        self._progress_bar.set_description(
-            f"stage {stage}/{self.config.curriculum.last_stage}", False
-        )
+        self._progress_bar.set_description(f"stage {stage}/{self.curriculum.last_stage}", False)
         self._progress_bar.set_postfix_str(f"loss {loss:.4f}", refresh=False)
         self._progress_bar.update()
 
@@ -309,10 +295,10 @@ class Loop:
         )
 
     def _validate_if_due(self) -> None:
-        progress, curriculum = self.progress, self.config.curriculum
+        progress, curriculum = self.progress, self.curriculum
         if not progress.awaits_validation:
             return
-        model, tokenizer = self.compiler.model, self.compiler.loader.corpus.tokenizer
+        questions = self.plan.questions["validation"]
         # Stages that share a train step share a decoder, and so do those before them.
         stages = curriculum.list_stages_with_same_shape(curriculum.last_stage)
         thought_capacity = max(
@@ -322,11 +308,11 @@ class Loop:
         batching = Batching(
             thought_capacity, reserved_bytes=sharding.count_bytes_per_device(self.state.optimizer)
         )
-        reasoner = self.config.create_reasoner(
-            progress.stage, model, self.state.params, tokenizer, batching
+        reasoner = self.plan.config.create_reasoner(
+            progress.stage, self.compiler.model, self.state.params, self.tokenizer, batching
         )
         with self.timer.exclude_from_waiting(), self._signals.interrupt_immediately():
-            summary, predictions = reasoner.evaluate(self.held_out.questions["validation"].examples)
+            summary, predictions = reasoner.evaluate(questions.examples)
         progress.accuracy, progress.awaits_validation = summary["accuracy"], False
         if progress.stage == curriculum.last_stage:
             if progress.accuracy >= progress.best_accuracy:
@@ -338,17 +324,20 @@ class Loop:
         values = select_validation_metrics(summary)
         self._metrics_writer.write("validation", progress.step, stage=progress.stage, **values)
         self._checkpoint_writer.update_progress(self._snapshot_progress())
-        epoch_count = round(progress.step / self.config.epoch_updates, 2)
+        epoch_count = round(progress.step / self.curriculum.epoch_updates, 2)
         log_message(
             f"epoch {epoch_count:g}/{curriculum.total_epochs}, "
             f"stage {progress.stage}: validation accuracy {progress.accuracy:.1%} "
-            f"(guessing baseline {self.held_out.validation_baseline:.1%})"
+            f"(guessing baseline {questions.compute_baseline():.1%})"
         )
 
     def _save_checkpoint(self) -> None:
         self._signals.cancel_timeout()
-        step, last_step = self.progress.step, self.config.get_last_update(self.progress)
-        is_scheduled = self.config.curriculum.is_validation_step(step)
+        step, last_step = (
+            self.progress.step,
+            self.curriculum.get_last_update(self.progress.learned_at),
+        )
+        is_scheduled = self.curriculum.is_validation_step(step)
         self.progress.awaits_validation = is_scheduled or step == last_step
         self._checkpoint_writer.save(self.state, self._snapshot_progress())
         self._saved_step, self._saved_at = self.progress.step, time.monotonic()

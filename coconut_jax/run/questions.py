@@ -1,6 +1,5 @@
 """The questions that a run may be scored on: never those that it has trained on."""
 
-import dataclasses
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,17 +9,12 @@ from coconut_jax.data.memory import Dataset
 from coconut_jax.data.options import DataOptions
 from coconut_jax.data.readers.directories import find_split_names
 from coconut_jax.data.sources import Source, open_source
-from coconut_jax.data.summary import count_overlap
-from coconut_jax.data.tasks.named import get_dataset_title
 from coconut_jax.inference.scoring import choose_scorer
 from coconut_jax.methods.settings import Settings
 from coconut_jax.model.weights import configs, pretrained
 from coconut_jax.run.config import Config
 from coconut_jax.run.directory import HELD_OUT_SPLITS, RunDirectory
-from coconut_jax.run.flags import RunFlags
-from coconut_jax.run.run_data import RunData
 from coconut_jax.run.trained_on import HASHES_FILE_NAME, NO_HASHES, UNKNOWN_HASHES, TrainingHashes
-from coconut_jax.runtime.console import log_message
 from coconut_jax.runtime.errors import CoconutError
 
 
@@ -53,6 +47,10 @@ class Questions(NamedTuple):
 
     def take_first(self, count: int | None) -> "Questions":
         return self._replace(examples=self.examples[:count])
+
+    def compute_baseline(self) -> float:
+        """Returns the accuracy of guessing."""
+        return choose_scorer(self.dataset).compute_baseline(self.examples)
 
 
 class NoUnseenQuestionsError(CoconutError):
@@ -116,16 +114,13 @@ def read_training_hashes(directory: RunDirectory) -> TrainingHashes:
     return read_inherited_hashes(config.settings, directory).add_hashes(hash_questions(training))
 
 
-def read_inherited_hashes(settings: Settings, directory: RunDirectory) -> TrainingHashes:
+def read_inherited_hashes(settings: Settings, directory: RunDirectory | None) -> TrainingHashes:
     """Returns the hashes of the run or exported model that the run in `directory` starts from."""
     if not settings.init_from:
         return read_exported_hashes(settings.model) if settings.model else NO_HASHES
     earlier = RunDirectory(settings.init_from)
-    return (
-        read_training_hashes(earlier)
-        if earlier.exists() and earlier.path != directory.path
-        else UNKNOWN_HASHES
-    )
+    is_same_run = directory is not None and earlier.path == directory.path
+    return read_training_hashes(earlier) if earlier.exists() and not is_same_run else UNKNOWN_HASHES
 
 
 def read_exported_hashes(model: str) -> TrainingHashes:
@@ -138,59 +133,3 @@ def read_exported_hashes(model: str) -> TrainingHashes:
         return NO_HASHES
     path = directory / HASHES_FILE_NAME
     return (path.exists() and TrainingHashes.from_bytes(path.read_bytes())) or UNKNOWN_HASHES
-
-
-@dataclasses.dataclass(frozen=True)
-class HeldOutQuestions:
-    """The questions that a run is validated and tested on.
-
-    Attributes:
-        questions: By split.
-        trained_on: The hashes of the training questions, which are left out.
-        overlap: The number of questions that each pair of splits shares.
-    """
-
-    questions: dict[str, Questions]
-    trained_on: TrainingHashes
-    overlap: dict[str, int]
-
-    @classmethod
-    def create(
-        cls,
-        directory: RunDirectory,
-        flags: RunFlags,
-        settings: Settings,
-        data: RunData,
-        is_new: bool,
-    ) -> "HeldOutQuestions":
-        """Selects each held-out split's unseen questions.
-
-        A split that has only training questions is refused if `is_new`, and is otherwise labeled
-        as the split "train".
-        """
-        dataset = str(flags.dataset)
-        title = get_dataset_title(dataset, settings.toy_data, flags.data_options)
-        splits, hashes = {split: list(data.splits[split]) for split in HELD_OUT_SPLITS}, data.hashes
-        trained_on = None if is_new else directory.read_trained_on()
-        if trained_on is None:
-            trained_on = read_inherited_hashes(settings, directory).add_hashes(hashes["train"])
-        questions = {}
-        for split in HELD_OUT_SPLITS:
-            try:
-                unseen = Questions.from_unseen(dataset, title, split, splits[split], trained_on)
-            except NoUnseenQuestionsError:
-                if is_new:
-                    raise
-                unseen = Questions(dataset, title, "train", splits[split], left_out=0)
-            if count := len(splits[split]) - len(unseen.examples):
-                log_message(
-                    f"{count:,} {split} question(s) are training questions, and will not be scored."
-                )
-            questions[split] = unseen.take_first(settings.eval_examples)
-        return cls(questions, trained_on, count_overlap(hashes))
-
-    @property
-    def validation_baseline(self) -> float:
-        """The accuracy of guessing on the validation questions."""
-        questions = self.questions["validation"]
-        return choose_scorer(questions.dataset).compute_baseline(questions.examples)

@@ -22,7 +22,6 @@ from coconut_jax.run.user_code import reads_extra_fields
 from coconut_jax.runtime import data_cache, hosts
 from coconut_jax.runtime.console import log_message, record_messages
 from coconut_jax.runtime.errors import CoconutError
-from coconut_jax.training.presets import get_preset
 
 
 class RunData(NamedTuple):
@@ -92,7 +91,7 @@ def _read_dataset(flags: RunFlags, digest: str | None) -> RunData:
 
 
 def _compute_digest(flags: RunFlags) -> str | None:
-    toy_data = get_preset(flags.preset).toy_data
+    toy_data = flags.provisional_settings.toy_data
     return compute_source_digest(flags.dataset, toy_data, flags.data_options)
 
 

@@ -38,9 +38,8 @@ class SavedRun:
             return cls(directory, config, complete, progress, params)
 
         def read_best(latest: Progress) -> "SavedRun":
-            complete = (
-                latest.step == config.get_last_update(latest) and not latest.awaits_validation
-            )
+            last_update = config.curriculum.get_last_update(latest.learned_at)
+            complete = latest.step == last_update and not latest.awaits_validation
             if complete and latest.best_step is not None and latest.best_step != latest.step:
                 try:
                     return read_checkpoint(latest.best_step, complete)
@@ -70,6 +69,6 @@ class SavedRun:
         if not self.complete:
             log_message(
                 f"This run is not complete. Using its latest checkpoint: update "
-                f"{self.checkpoint.step} of {self.config.total_updates}, "
+                f"{self.checkpoint.step} of {self.config.curriculum.total_updates}, "
                 f"in stage {self.checkpoint.stage}."
             )

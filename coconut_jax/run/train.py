@@ -1,21 +1,18 @@
 """`train`: plans a run, runs its training loop, and scores it."""
 
-import math
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Annotated, Any
 
-from coconut_jax.data.memory import AnyDataset, Dataset, to_dataset
+import jax
+
+from coconut_jax.data.memory import AnyDataset
+from coconut_jax.data.summary import count_overlap
 from coconut_jax.inference.scoring import choose_scorer
-from coconut_jax.methods.catalog import find_method
-from coconut_jax.methods.settings import Settings
-from coconut_jax.run import checkpoints, notes
+from coconut_jax.run import notes
 from coconut_jax.run.checkpoints import Progress
-from coconut_jax.run.config import Config
 from coconut_jax.run.directory import RunDirectory
-from coconut_jax.run.flags import RunFlags, require_steps
-from coconut_jax.run.inheritance import choose_method_and_preset
+from coconut_jax.run.flags import resolve_arguments
 from coconut_jax.run.logging.curves import plot_curves
 from coconut_jax.run.logging.events import Callback, CallbackList, WeightsAndBiases
 from coconut_jax.run.logging.metrics import read_metrics, select_validation_metrics
@@ -23,28 +20,15 @@ from coconut_jax.run.logging.timing import RunTimer
 from coconut_jax.run.loop import Limits, Loop
 from coconut_jax.run.model import Model
 from coconut_jax.run.plan import Plan
-from coconut_jax.run.questions import HeldOutQuestions
 from coconut_jax.run.results import Results, drop_extra_fields
 from coconut_jax.run.run_data import read_run_data
 from coconut_jax.run.saved import SavedRun
-from coconut_jax.run.source_run import inherit_arguments
-from coconut_jax.run.user_code import compute_code_digests, require_same_code
+from coconut_jax.run.user_code import list_changed_code
 from coconut_jax.runtime import devices, hosts, plotting, storage
 from coconut_jax.runtime.console import log_message
-from coconut_jax.runtime.errors import CoconutError
-from coconut_jax.runtime.flags import Range, check_type
+from coconut_jax.runtime.flags import Range
 from coconut_jax.runtime.public import public_api
-from coconut_jax.training import memory
 from coconut_jax.training.update_rule import get_update_rule
-
-PRESET_DESCRIPTIONS = {
-    "tiny": "It trains a small model from scratch, and its accuracy is not the paper's. "
-    "For pretrained GPT-2, pass --preset=paper (to make: PRESET=paper).",
-    "small": "It trains a small model from scratch, on full-size data. Its recipe is for "
-    "coconut on prosqa_mixed, and its accuracy is not the paper's.",
-    "paper": "It fine-tunes a pretrained model, by default GPT-2. "
-    "For a first look that suits a laptop, pass --preset=tiny (to make: PRESET=tiny).",
-}
 
 
 @public_api
@@ -95,118 +79,55 @@ def train(
         results = coconut_jax.train("prosqa", workdir="runs/first", method="coconut")
         print(results["accuracy"], results["majority"])
     """
-    start_time = time.monotonic()
-    deadline = math.inf if max_minutes is None else start_time + 60 * max_minutes
-    limits = Limits(max_steps, deadline, checkpoint_every, profile)
+    limits = Limits(time.monotonic(), max_steps, max_minutes, checkpoint_every, profile)
     formats = plotting.list_formats(figure_format)
     callbacks: list[Callback] = [callback] if callback else []
     if wandb:
         callbacks.append(WeightsAndBiases(wandb))
     with devices.use_mesh(mesh):
-        source_run = None
-        if (
-            flags.get("method")
-            and find_method(check_type("method", flags["method"], str)).continues_run
-        ):
-            dataset, preset, flags, source_run = inherit_arguments(dataset, preset, flags, workdir)
-        if dataset is None:
-            raise CoconutError("train needs --dataset. See train --help.")
-        flags["method"], chosen_preset = choose_method_and_preset(flags, preset, workdir)
-        dataset, preset_name = to_dataset(dataset), chosen_preset or choose_default_preset()
-        identity = Settings(flags["method"], preset_name, flags.get("seed") or 0)
-        directory = RunDirectory(workdir or Path("runs", make_run_name(dataset, identity)))
-        stored = directory.read_config() if directory.exists() else None
-        run_flags = RunFlags.create(dataset, preset_name, flags, stored)
-        _log_preset(preset_name, is_default=chosen_preset is None, is_inherited=preset is None)
-        data = read_run_data(run_flags, directory if stored else None)
-        settings = run_flags.resolve(data.splits["train"], stored, source_run)
-        if stored:
-            directory, stored = _select_version(directory, stored, settings.epochs)
-            stored.require_same_run(
-                settings, data.fingerprints, data.metadata_fingerprint, directory.path
-            )
-            digests = compute_code_digests(settings)
-            has_same_code = require_same_code(stored.code_digests, digests, directory.path)
-        else:
-            require_steps(settings, data.splits["train"])
-        held_out = HeldOutQuestions.create(
-            directory, run_flags, settings, data, is_new=stored is None
-        )
-        if (
-            stored
-            and stored.settings == settings
-            and has_same_code
-            and (results := _read_final_results(directory, mesh))
-        ):
+        run_flags, directory = resolve_arguments(dataset, preset, flags, workdir)
+        stored_run = directory if run_flags.stored else None
+        plan = Plan(run_flags, read_run_data(run_flags, stored_run), stored_run)
+        directory = plan.stored_run or directory  # It may be an earlier version of the run.
+        if stored_run and (results := _read_final_results(plan, directory, mesh)):
             log_message(
                 f"The run in {directory.path} is already finished. A higher --epochs extends it."
             )
-            _write_curves(directory, held_out, results, formats[1:])
+            _write_curves(plan, directory, results, formats[1:])
             return results
 
         callback_list = CallbackList(callbacks, str(directory.path))
-        with directory.lock():
-            if directory.exists() and not stored:
-                raise CoconutError(f"Another process has just started a run in {directory.path}.")
-            if stored and checkpoints.list_steps(directory.checkpoints):
-                plan = Plan.restore(run_flags, settings, data, directory)
-            else:
-                plan = Plan.create(run_flags, settings, data)
-            with plan.open_compiler(mesh, micro_batch_size, remat, flags.get("dtype")) as compiler:
-                plan.log_summary(compiler)
-                log_message(f"Run directory: {directory.path}")
-                start_values = settings.to_dict() | {"dataset": plan.config.dataset}
-                with callback_list.emit_start_and_end(start_values) as end_values:
-                    # No name refers to the loop, so its train state is freed before scoring.
-                    progress, timer = Loop(
-                        directory, plan, compiler, held_out, limits, callback_list, start_time
-                    ).run()
-                    results = _score_run(directory, held_out, progress, timer)
-                    _write_curves(directory, held_out, results, formats)
-                    hosts.run_on_leader(lambda: storage.write_json(directory.results, results))
-                    end_values.update(results)
+        with (
+            directory.lock(is_new=not stored_run),
+            plan.open_compiler(mesh, micro_batch_size, remat, flags.get("dtype")) as compiler,
+        ):
+            _log_summary(plan, directory, compiler.model.dtype)
+            start_values = plan.settings.to_dict() | {"dataset": plan.dataset}
+            with callback_list.emit_start_and_end(start_values) as end_values:
+                # No name refers to the loop, so its train state is freed before scoring.
+                progress, timer = Loop(plan, directory, compiler, limits, callback_list).run()
+                results = _score_run(plan, directory, progress, timer)
+                _write_curves(plan, directory, results, formats)
+                hosts.run_on_leader(lambda: storage.write_json(directory.results, results))
+                end_values.update(results)
         return results
 
 
-def choose_default_preset() -> str:
-    return "tiny" if devices.get_machine().platform == "cpu" else "paper"
-
-
-def make_run_name(dataset: Dataset, settings: Settings) -> str:
-    dataset_name = Path(str(dataset)).resolve().stem
-    return f"{dataset_name}-{settings.method}-{settings.preset}-seed{settings.seed}"
-
-
-def _log_preset(preset: str, is_default: bool, is_inherited: bool) -> None:
-    platform = devices.get_machine().platform.upper()
-    reason = "as in --init_from" if is_inherited else "as requested"
-    reason = f"the default on a {platform}" if is_default else reason
-    log_message(f"Preset {preset}, {reason}. {PRESET_DESCRIPTIONS[preset]}")
-
-
-def _select_version(
-    directory: RunDirectory, stored: Config, epochs: int
-) -> tuple[RunDirectory, Config]:
-    """Returns the run or, if it exceeds `epochs`, its longest earlier version that does not."""
-    versions = directory.list_earlier_versions() if epochs < stored.settings.epochs else {}
-    for version_epochs, version in versions.items():
-        if version_epochs <= epochs:
-            log_message(f"The run was extended later. Using its earlier version, {version.path}.")
-            return _select_version(version, version.read_config(), epochs)
-    return directory, stored
-
-
-def _read_final_results(directory: RunDirectory, mesh: str | None) -> Results | None:
+def _read_final_results(plan: Plan, directory: RunDirectory, mesh: str | None) -> Results | None:
     """Returns the stored results, if there is nothing to train, to repair or to score again."""
-    config, results = directory.read_config(), directory.read_results()
+    config = directory.read_config()
+    if config.settings != plan.settings or list_changed_code(
+        config.code_digests, plan.code_digests
+    ):
+        return None
+    results = directory.read_results()
     if not results or not config.is_finished(results) or not directory.has_readable_data():
         return None
     if results["scoring"] != choose_scorer(config.dataset).name:
         return None
     if results.get("example") != drop_extra_fields(results.get("example", {})):
         return None
-    size = memory.estimate_state_bytes(config.architecture, config.curriculum.stages[0].thinker)
-    with devices.shard_if_large(size, mesh):
+    with config.shard_state_if_large(mesh):
         run = SavedRun.open(directory.path)
     if not run.complete or run.checkpoint.step != results["checkpoint"]["step"]:
         return None
@@ -214,16 +135,29 @@ def _read_final_results(directory: RunDirectory, mesh: str | None) -> Results | 
     return results
 
 
-def _score_run(
-    directory: RunDirectory, held_out: HeldOutQuestions, progress: Progress, timer: RunTimer
-) -> Results:
+def _log_summary(plan: Plan, directory: RunDirectory, dtype: str) -> None:
+    settings, curriculum = plan.settings, plan.config.curriculum
+    sizes = " / ".join(f"{len(examples):,}" for examples in plan.data.splits.values())
+    log_message(f"Data: {plan.config.title}, {sizes} examples.")
+    qualifier = "up to " if curriculum.may_end_early else ""
+    if dtype != settings.dtype:
+        dtype += f", since this device lacks the run's {settings.dtype}"
+    log_message(
+        f"Training {settings.method} on {jax.sharding.get_mesh().size} x "
+        f"{devices.get_machine().kind} ({devices.format_mesh_flag()}) in {dtype}: "
+        f"{qualifier}{curriculum.total_updates:,} updates of {plan.loader.batch_size} examples."
+    )
+    log_message(f"Run directory: {directory.path}")
+
+
+def _score_run(plan: Plan, directory: RunDirectory, progress: Progress, timer: RunTimer) -> Results:
     """Scores a finished run on its test split, and an unfinished one on validation."""
     model = Model(SavedRun.open(directory.path))
     split = "test" if model.complete else "validation"
-    score, predictions = model.score(held_out.questions[split])
+    score, predictions = model.score(plan.questions[split])
     directory.write_predictions(split, predictions)
     if model.complete:
-        metrics, examples = read_metrics(directory.metrics), held_out.questions[split].examples
+        metrics, examples = read_metrics(directory.metrics), plan.questions[split].examples
         score["notes"] += notes.diagnose_learning(
             model.config, metrics, score, score["majority"], examples
         )
@@ -232,7 +166,7 @@ def _score_run(
         **score,
         device=devices.get_machine().kind,
         mesh=devices.get_mesh_sizes(),
-        overlap=held_out.overlap,
+        overlap=count_overlap(plan.data.hashes),
         seconds=round(timer.seconds, 1),
         waiting_seconds=round(timer.waiting_seconds, 1),
         steps=progress.step,
@@ -243,7 +177,7 @@ def _score_run(
 
 
 def _write_curves(
-    directory: RunDirectory, held_out: HeldOutQuestions, results: Results, formats: Sequence[str]
+    plan: Plan, directory: RunDirectory, results: Results, formats: Sequence[str]
 ) -> None:
     def write_files() -> None:
         metrics = read_metrics(directory.metrics)
@@ -251,7 +185,9 @@ def _write_curves(
             metrics.append({"step": results["steps"], **select_validation_metrics(results)})
         title = f"{results['method']} on {results['title']}, preset {results['preset']}"
         rule = get_update_rule(directory.read_config().curriculum.stages[-1])
-        figure = plot_curves(metrics, held_out.validation_baseline, title, rule.plotted_metric)
+        figure = plot_curves(
+            metrics, plan.questions["validation"].compute_baseline(), title, rule.plotted_metric
+        )
         # A file that an earlier command wrote in another format would be stale.
         existing = [
             x for x in plotting.METADATA_BY_FORMAT if (directory.path / f"curves.{x}").exists()

@@ -54,14 +54,13 @@ def compute_code_digests(settings: Settings) -> CodeDigests:
     return digests
 
 
-def require_same_code(stored_digests: CodeDigests, digests: CodeDigests, path: object) -> bool:
-    """Returns whether `digests` match those of the run at `path`.
+def list_changed_code(stored_digests: CodeDigests, digests: CodeDigests) -> list[str]:
+    return [name for name in digests if stored_digests.get(name) not in (None, digests[name])]
 
-    Raises:
-        CoconutError: If they do not, outside of `allow_changed_code`.
-    """
-    changed_names = [x for x in digests if stored_digests.get(x) not in (None, digests[x])]
-    for name in changed_names:
+
+def require_same_code(stored_digests: CodeDigests, digests: CodeDigests, path: object) -> None:
+    """Outside of `allow_changed_code`, refuses `digests` other than those of the run at `path`."""
+    for name in list_changed_code(stored_digests, digests):
         message = f"The code of the {name} differs from the code that trained {path}."
         if not _allows_changed_code.get():
             raise CoconutError(
@@ -69,4 +68,3 @@ def require_same_code(stored_digests: CodeDigests, digests: CodeDigests, path: o
                 "--allow_changed_code (in Python: with coconut_jax.allow_changed_code())."
             )
         log_message(f"{message} Using the new code, as requested.")
-    return not changed_names

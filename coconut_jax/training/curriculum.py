@@ -59,6 +59,11 @@ class Curriculum:
         return self.settings.epochs - self.first_stage * self.stages[0].epochs
 
     @property
+    def total_updates(self) -> int:
+        """The number of updates in the whole schedule. A run that ends early makes fewer."""
+        return self.total_epochs * self.epoch_updates
+
+    @property
     def may_end_early(self) -> bool:
         """Whether reaching `advance_at` in the last stage ends the run. False once extended."""
         settings = self.settings
@@ -130,11 +135,22 @@ class Curriculum:
         is_early = self._may_advance_early(current) and self.reaches_threshold(accuracy)
         return stage < self.last_stage and (is_early or epochs >= current.epochs)
 
-    def estimate_threshold_step(self, stage: int, stage_start: int, step: int) -> int:
-        """Returns the update at which the last stage is expected to reach `advance_at`.
+    def get_final_updates(self, learned_at: int | None) -> range | None:
+        """Returns the updates of `closing_epochs`, which follow the update `learned_at`."""
+        if learned_at is None or not self.may_end_early:
+            return None
+        update_count = max(1, round((self.settings.closing_epochs or 0) * self.epoch_updates))
+        return range(learned_at, min(learned_at + update_count, self.total_updates))
 
-        The run is at `step` of `stage`. A later stage is expected to be no shorter than this one,
-        unless this is the first.
+    def get_last_update(self, learned_at: int | None) -> int:
+        """`learned_at` is the update after which the last stage reached `advance_at`, if it has."""
+        final_updates = self.get_final_updates(learned_at)
+        return self.total_updates if final_updates is None else final_updates.stop
+
+    def estimate_last_update(self, stage: int, stage_start: int, step: int) -> int:
+        """Returns the update at which a run that is at `step` of `stage` is expected to end.
+
+        A later stage is expected to be no shorter than this one, unless this is the first.
         """
         end, length = stage_start, 0.0
         for index, other in enumerate(self.stages[stage:], stage):
@@ -147,7 +163,7 @@ class Curriculum:
             end += round(length) if ends_early else limit
             if is_first:
                 length = 0.0
-        return end
+        return self.get_last_update(learned_at=end)
 
     def reaches_threshold(self, accuracy: float) -> bool:
         return self.settings.advance_at is not None and accuracy >= self.settings.advance_at
@@ -169,11 +185,8 @@ class Curriculum:
     def _get_mixing_fraction(self, stage: int) -> float:
         """Returns the fraction of examples in `stage` that are laid out for a random level."""
         is_exempt = stage == 0 < self.last_stage and not self.settings.mix_first_stage
-        return (
-            self.settings.stage_mixing
-            if self.stages[stage].is_curriculum_stage and not is_exempt
-            else 0
-        )
+        is_mixed = self.stages[stage].is_curriculum_stage and not is_exempt
+        return self.settings.stage_mixing if is_mixed else 0
 
     def _may_advance_early(self, stage: Stage) -> bool:
         return stage.is_curriculum_stage and self.settings.advance_at is not None

@@ -93,21 +93,15 @@ class EpochLoader:
 
     def compute_max_lengths(self, corpus: Corpus) -> tuple[PerExample, int]:
         """Returns each example's maximum row length in any stage, and the longest target length."""
-        lengths, generated_count = np.zeros(len(corpus), int), 0
-        measured = set()
-        for stage in self.curriculum.stages:
-            levels = (
-                {stage.level, 0} if stage.is_curriculum_stage else {stage.level}
-            )  # Mixing can draw level 0.
-            for level in levels:
-                if (stage.layout, level) in measured:
-                    continue
-                measured.add((stage.layout, level))
-                lengths = np.maximum(lengths, corpus.compute_context_lengths(stage.layout, level))
-                generated_count = max(
-                    generated_count, int(corpus.count_generated_tokens(stage.layout, level).max())
-                )
-        return lengths, generated_count
+        layout_levels = {
+            (stage.layout, level)
+            for stage in self.curriculum.stages
+            # Stage mixing can draw level 0.
+            for level in ((stage.level, 0) if stage.is_curriculum_stage else (stage.level,))
+        }
+        lengths = [corpus.compute_context_lengths(*pair) for pair in layout_levels]
+        target_lengths = [corpus.count_generated_tokens(*pair).max() for pair in layout_levels]
+        return np.max(lengths, axis=0), int(max(target_lengths))
 
     def _get_corpus(self, epoch: int) -> Corpus:
         return self.resampled.get_corpus(epoch) if self.resampled else self.corpus

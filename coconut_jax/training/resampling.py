@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from coconut_jax.data.example import Example
 from coconut_jax.data.tasks.named import Resampler
 from coconut_jax.methods.settings import Settings
+from coconut_jax.runtime.errors import CoconutError
 from coconut_jax.tokens.corpus import Corpus
 from coconut_jax.tokens.tokenizer import Tokenizer
 
@@ -21,6 +22,11 @@ class ResampledExamples:
         tokenizer: Tokenizer,
         settings: Settings,
     ) -> None:
+        if settings.easy_epochs >= settings.epochs:
+            raise CoconutError(
+                f"--epochs={settings.epochs} would end before any full-size graph. "
+                f"Raise it, or lower --easy_epochs from {settings.easy_epochs}."
+            )
         self._examples, self._resampler = examples, resampler
         self._tokenizer, self._settings = tokenizer, settings
         self.get_corpus = functools.lru_cache(CACHED_EPOCHS)(self._sample_corpus)

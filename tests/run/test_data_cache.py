@@ -37,8 +37,9 @@ def write_dataset(path, word="apples", count=30):
 
 def create_plan(path, **values):
     flags = RunFlags.create(str(path), "tiny", values)
-    data = read_run_data(flags)
-    return Plan.create(flags, flags.resolve(data.splits["train"]), data)
+    plan = Plan(flags, read_run_data(flags))
+    assert plan.loader  # This tokenizes the examples.
+    return plan
 
 
 def describe_plan(plan):

@@ -28,7 +28,7 @@ MULTIPLICATIONS = [multiplication.build_example(12, n, 2) for n in range(10, 20)
 
 
 def resolve_flags(examples=EXAMPLES["train"], preset="paper", stored=None, **flags):
-    return RunFlags.create("mine.jsonl", preset, flags, stored).resolve(examples, stored)
+    return RunFlags.create("mine.jsonl", preset, flags, stored).resolve(examples)
 
 
 def make_config(settings, explicit_settings=()):

@@ -10,19 +10,16 @@ from coconut_jax.data.options import DataOptions
 from coconut_jax.model.weights import scratch
 from coconut_jax.run.config import Config
 from coconut_jax.run.directory import RunDirectory
-from coconut_jax.run.flags import RunFlags
-from coconut_jax.run.inheritance import choose_method_and_preset
+from coconut_jax.run.flags import resolve_arguments
 
 LORA = {"lora_rank": 2, "lora_alpha": 3.0, "lora_dropout": 0.0, "lora_embeddings": False}
 
 
 def resolve_config(workdir, preset=None, **flags):
     """Resolves the flags as `train` does, and writes the config of a new run."""
-    directory = RunDirectory(workdir)
-    stored = directory.read_config() if directory.exists() else None
-    flags["method"], preset = choose_method_and_preset(flags, preset, workdir)
-    run_flags = RunFlags.create("mine.jsonl", preset or "paper", flags, stored)
-    settings = run_flags.resolve(EXAMPLES["train"], stored)
+    default_preset = None if "init_from" in flags else "paper"
+    run_flags, directory = resolve_arguments("mine.jsonl", preset or default_preset, flags, workdir)
+    settings = run_flags.resolve(EXAMPLES["train"])
     architecture = scratch.create_architecture(300, 64, 2, settings.convolution_width)
     config = Config(settings, architecture, "mine.jsonl", DataOptions(), False, {}, 2, 9, 9, 1)
     config = dataclasses.replace(config, explicit_settings=run_flags.list_explicit_settings())

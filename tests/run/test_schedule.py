@@ -12,7 +12,6 @@ import coconut_jax
 from coconut_jax.data.tasks import prosqa
 from coconut_jax.inference.intervals import compute_accuracy
 from coconut_jax.methods.stage import Proofs
-from coconut_jax.run.checkpoints import Progress
 from coconut_jax.run.directory import RunDirectory
 from coconut_jax.run.notes import diagnose_learning
 from coconut_jax.training.curriculum import Curriculum
@@ -83,10 +82,10 @@ def test_the_progress_bar_expects_early_endings_and_follows_a_slow_stage(finishe
     config = RunDirectory(finished["workdir"]).read_config()
     config = dataclasses.replace(config, settings=settings, longest_proof=3, epoch_updates=559)
     at_start, on_time, late = (
-        config.estimate_last_update(Progress(step, stage, stage_start=start))
+        config.curriculum.estimate_last_update(stage, start, step)
         for step, stage, start in [(0, 0, 0), (1200, 1, 1118), (2200, 1, 1118)]
     )
-    assert 2000 < at_start == on_time < 2800 < config.total_updates
+    assert 2000 < at_start == on_time < 2800 < config.curriculum.total_updates
     assert late > 1118 + 3 * (2200 - 1118)
 
 

@@ -24,7 +24,7 @@ FLAGS = {
 
 def make_plan(**overrides):
     flags = RunFlags.create("prosqa_mixed", "small", FLAGS | {"easy_epochs": 4} | overrides)
-    return Plan.create(flags, flags.resolve(SPLITS["train"]), RunData.from_splits(SPLITS))
+    return Plan(flags, RunData.from_splits(SPLITS))
 
 
 def list_questions(loader, epoch, skip=0):
@@ -56,5 +56,5 @@ def test_easy_epochs_have_smaller_shapes_and_every_batch_fits_its_shape(method):
 
 def test_run_must_have_at_least_one_epoch_of_full_size_graphs():
     with pytest.raises(CoconutError, match="before any full-size graph"):
-        make_plan(epochs=4)
+        _ = make_plan(epochs=4).loader
     assert resolve_settings("small", "prosqa_mixed", [6], epochs=4).easy_epochs == 2

@@ -17,9 +17,10 @@ from coconut_jax.data.tasks.named import NAMED_DATASETS, get_dataset_title
 from coconut_jax.methods.catalog import BUILT_IN_METHODS, find_method
 from coconut_jax.methods.settings import Settings
 from coconut_jax.run.directory import RunDirectory
+from coconut_jax.run.flags import choose_default_preset, make_run_name
 from coconut_jax.run.questions import read_training_hashes
 from coconut_jax.run.results import Results
-from coconut_jax.run.train import choose_default_preset, make_run_name, train
+from coconut_jax.run.train import train
 from coconut_jax.run.trained_on import NO_HASHES, TrainingHashes
 from coconut_jax.runtime import devices, plotting, storage
 from coconut_jax.runtime.console import log_message

@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Annotated, Any, TypedDict
 
 from coconut_jax.data.memory import AnyDataset
-from coconut_jax.run.flags import RunFlags, require_steps
+from coconut_jax.run.flags import RunFlags, choose_default_preset
 from coconut_jax.run.plan import Plan
 from coconut_jax.run.run_data import read_run_data
-from coconut_jax.run.train import choose_default_preset
 from coconut_jax.runtime import devices
 from coconut_jax.runtime.flags import Range, require_in_range
 from coconut_jax.runtime.outputs import require_new_file, write_new_file
@@ -73,11 +72,8 @@ def estimate(
         require_new_file(Path(output).expanduser())
     with use_compile_target(gpu, gpu_count, mesh):
         run_flags = RunFlags.create(dataset, preset or choose_default_preset(), flags)
-        data = read_run_data(run_flags)
-        settings = run_flags.resolve(data.splits["train"])
-        require_steps(settings, data.splits["train"])
-        plan = Plan.create(run_flags, settings, data, weights=False)
-        curriculum = plan.config.curriculum
+        plan = Plan(run_flags, read_run_data(run_flags), weights=False)
+        settings, curriculum = plan.settings, plan.config.curriculum
         require_in_range("stage", stage, curriculum.first_stage, curriculum.last_stage)
         stage = curriculum.last_stage if stage is None else stage
         with plan.open_compiler(mesh, micro_batch_size, remat, settings.dtype) as compiler:
@@ -90,7 +86,7 @@ def estimate(
         write_new_file(Path(output).expanduser(), text)
     cost = estimate_program_cost(read_program(text), gpu)
     return Estimate(
-        dataset=plan.config.dataset,
+        dataset=plan.dataset,
         method=settings.method,
         preset=settings.preset,
         device=gpu.name,
@@ -108,7 +104,7 @@ def estimate(
         gigabytes=cost.bytes / 1e9,
         step_ms=1000 * cost.seconds,
         calibrated=gpu in CALIBRATED_GPUS and gpu_count == 1,
-        updates=plan.config.total_updates,
-        run_minutes=plan.config.total_updates * cost.seconds / 60,
+        updates=curriculum.total_updates,
+        run_minutes=curriculum.total_updates * cost.seconds / 60,
         compile_seconds=compile_seconds,
     )
