@@ -172,8 +172,8 @@ def assert_same_run(workdir, expected_results):
         )
 
     expected_workdir = Path(expected_results["workdir"])
-    expected_metrics = (expected_workdir / "metrics.jsonl").read_text()
-    assert Path(workdir, "metrics.jsonl").read_text() == expected_metrics
+    for name in {"metrics.jsonl", *(path.name for path in expected_workdir.glob("*.jsonl"))}:
+        assert Path(workdir, name).read_text() == (expected_workdir / name).read_text()
     assert_tensorboard_has_the_losses(workdir)
     jax.tree.map(
         np.testing.assert_array_equal, read_run_state(workdir), read_run_state(expected_workdir)

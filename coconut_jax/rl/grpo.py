@@ -4,7 +4,7 @@ It continues a trained run, whose model is the policy. This file has the options
 """
 
 import dataclasses
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from coconut_jax.methods.catalog import find_method, register
 from coconut_jax.methods.settings import Settings, SourceRun
@@ -14,7 +14,7 @@ from coconut_jax.rl.exploration import DensityThinker, Exploration, ExploringThi
 from coconut_jax.rl.rewards import REWARDS
 from coconut_jax.rl.step import PolicyUpdate
 from coconut_jax.runtime.errors import CoconutError
-from coconut_jax.runtime.flags import require_in_range
+from coconut_jax.runtime.flags import Range, require_in_range
 from coconut_jax.thinking.thinker import Thinker
 from coconut_jax.tokens.layout import Layout
 
@@ -60,27 +60,27 @@ DENSITY_PAPER_RECIPE = {"learning_rate": 1e-6, "minibatch_size": 8}
 @dataclasses.dataclass(frozen=True)
 class Options:
     exploration: Exploration = "svp"
-    """svp | dropout | noise | text: what differs within a group. For a stochastic thinker, text."""
+    """What differs within a group. For a stochastic thinker, text."""
     exploration_scale: float | None = None
     """The deviation or rate. For svp, the default is 0.6, or 0.03 under tiny and small."""
-    group_size: int = 32
+    group_size: Annotated[int, Range(2, 1024)] = 32
     """Rollouts for each of the batch_size questions. Under tiny and small, 8."""
-    kept_share: float = 0.5
+    kept_share: Annotated[float, Range(0.01, 1)] = 0.5
     """At most this share of a batch's groups is trained on. For a colar policy, 1."""
     drop_equal_groups: bool = True
     """Train only on groups with unequal rewards. For a colar policy, false."""
-    minibatch_size: int | None = None
+    minibatch_size: Annotated[int | None, Range(1)] = None
     """The rollouts in one optimizer step. By default, all. For colar under paper, 8."""
-    updates_per_batch: int = 2
+    updates_per_batch: Annotated[int, Range(1, 100)] = 2
     """Optimizer steps on each minibatch of rollouts. Under tiny and small, 1."""
-    clip_range: float | None = None
+    clip_range: Annotated[float | None, Range(0, 10)] = None
     """How far below 1 the probability ratio is clipped. By default 0.2, or 0.0003 for gspo."""
-    kl_weight: float = 0.02
+    kl_weight: Annotated[float, Range(0, 1e6)] = 0.02
     """The weight of the KL divergence from the initial model."""
     kl_reduction: Literal["group", "batch"] = "group"
-    """group | batch: the tokens that the KL term is averaged over first."""
+    """The tokens that the KL term is averaged over first."""
     trained_weights: Literal["values", "all"] = "values"
-    """values | all. Under tiny and small, all. With LoRA, the adapters train."""
+    """The weights that train. Under tiny and small, all. With LoRA, the adapters train."""
     advantage: str = "dr_grpo"
     """dr_grpo | grpo | rloo, or one that --method_file registers. For a colar policy, grpo."""
     objective: str = "dr_grpo"
@@ -93,12 +93,6 @@ class Options:
     def __post_init__(self) -> None:
         max_scale = {"dropout": 0.99, "text": 0}.get(self.exploration, 100)
         require_in_range("exploration_scale", self.exploration_scale, 0, max_scale)
-        require_in_range("group_size", self.group_size, 2, 1024)
-        require_in_range("kept_share", self.kept_share, 0.01, 1)
-        require_in_range("minibatch_size", self.minibatch_size, 1)
-        require_in_range("updates_per_batch", self.updates_per_batch, 1, 100)
-        require_in_range("clip_range", self.clip_range, 0, 10)
-        require_in_range("kl_weight", self.kl_weight, 0, 1e6)
 
 
 def restore_policy(source: SourceRun) -> tuple[Layout, Thinker]:

@@ -6,6 +6,7 @@ Deterministic thoughts have no log-probability: they learn by backpropagation fr
 import dataclasses
 import functools
 import inspect
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -74,9 +75,19 @@ class PolicyLoss:
     kl_weight: float
 
     def __post_init__(self) -> None:
-        has_clip_range = "clip_range" in inspect.signature(self.objective).parameters
-        if self.clip_range is not None and not has_clip_range:
+        if self.clip_range is not None and "clip_range" not in self._objective_parameters:
             raise CoconutError("The --objective has no parameter clip_range. Drop --clip_range.")
+
+    @property
+    def _objective_parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.objective).parameters
+
+    @property
+    def _effective_clip_range(self) -> float:
+        """`clip_range`, or else the default of the objective's parameter, or else the usual one."""
+        default = getattr(self._objective_parameters.get("clip_range"), "default", None)
+        candidates = self.clip_range, default, DEFAULT_CLIP_RANGE
+        return next(x for x in candidates if isinstance(x, int | float))
 
     def replay(self, params: Params, experience: Experience) -> LogProbs:
         """Recomputes all rollouts from their seeds, and returns their log-probabilities."""
@@ -93,7 +104,6 @@ class PolicyLoss:
         rollout_count = jnp.maximum(experience.batch.real.sum(), 1)
         token_count = jnp.maximum(experience.is_sampled.sum(), 1)
         thought_count = jnp.maximum(experience.batch.prompt.thinks.sum(), 1)
-        clip_range = DEFAULT_CLIP_RANGE if self.clip_range is None else self.clip_range
 
         def compute_loss(params: Params, micro_batch: Experience) -> LossOutput:
             params = self.thinker.freeze_queries_and_keys(self.model.architecture, params)
@@ -113,7 +123,7 @@ class PolicyLoss:
                 log_ratios = (reference.text - new.text).clip(-MAX_LOG_RATIO, MAX_LOG_RATIO)
                 kl = micro_batch.kl_weights[:, None] * (jnp.expm1(log_ratios) - log_ratios)
                 terms["kl"] = Term(kl.sum(), self.kl_weight)
-            is_clipped = jnp.abs(jnp.exp(new.text - old.text) - 1) > clip_range
+            is_clipped = jnp.abs(jnp.exp(new.text - old.text) - 1) > self._effective_clip_range
             return LossOutput(terms, {"clipped_share": is_clipped.sum() / token_count}, old)
 
         return accumulate_gradient(compute_loss, self.model, self.thinker, params, experience)
@@ -172,9 +182,8 @@ class PolicyLoss:
     def _sum_objective(
         self, new: PerToken, old: PerToken, advantages: PerRollout, mask: Mask, mean_length: Array
     ) -> Float[Array, ""]:
-        parameters = inspect.signature(self.objective).parameters
-        keywords = {"clip_range": self.clip_range, "mean_length": mean_length}
-        keywords = {name: x for name, x in keywords.items() if name in parameters and x is not None}
+        keywords = {"clip_range": self._effective_clip_range, "mean_length": mean_length}
+        keywords = {name: x for name, x in keywords.items() if name in self._objective_parameters}
         # A row without tokens gets a full mask, so that the objective can divide by its length.
         has_tokens = mask.any(1)
         values = self.objective(new, old, advantages, mask | ~has_tokens[:, None], **keywords)

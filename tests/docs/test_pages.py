@@ -1,6 +1,7 @@
 """Runs the code blocks in the docs, with training and evaluation shortened, and checks links."""
 
 import functools
+import json
 import re
 import shlex
 
@@ -61,6 +62,18 @@ def test_reinforcement_learning_page_runs(finished, tmp_path):
     )
     for name in ("grpo", "brief"):
         assert {"reward", "kl"} <= read_lines(tmp_path / f"runs/{name}/metrics.jsonl")[0].keys()
+    update = read_lines(tmp_path / "runs/brief/metrics.jsonl")[0]
+    assert update["reward"] == pytest.approx(update["reward_correct"] + update["reward_length"])
+    assert update["grad_norm"] > 0
+    digests = json.loads((tmp_path / "runs/brief/config.json").read_text())["code_digests"]
+    assert all(digests[x] for x in ("reward brief", "advantage median", "objective cispo"))
+    rollouts = read_lines(tmp_path / "runs/brief/rollouts.jsonl")
+    assert [line["step"] for line in rollouts] == 4 * [1] + 4 * [2]
+    assert rollouts[0]["reward"] > rollouts[3]["reward"]
+    for line in rollouts:
+        assert line["reward_correct"] == line["text"].endswith(f"### {line['answer']}")
+    coconut_jax.share("runs/brief", "shared")
+    assert [path.name for path in (tmp_path / "shared").rglob("*.jsonl")] == ["metrics.jsonl"]
     assert list(tmp_path.glob("runs/grpo/predictions/*8samples*.png"))
 
 

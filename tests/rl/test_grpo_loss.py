@@ -18,12 +18,15 @@ from torch_reference import (
     torch,
 )
 
+from coconut_jax import CoconutError
 from coconut_jax.inference.scoring import DEFAULT_SCORER
 from coconut_jax.methods import register_reward
+from coconut_jax.methods.functions import REGISTERED_FUNCTIONS
 from coconut_jax.methods.settings import SourceRun
 from coconut_jax.model.dropout import draw_normal, fold_in
 from coconut_jax.rl import grpo
 from coconut_jax.rl.exploration import EXPLORATION_STREAM, REFERENCE
+from coconut_jax.rl.loss import LogProbs, PolicyLoss
 from coconut_jax.rl.sampling import Samples
 from coconut_jax.rl.step import compute_kl_weights
 from coconut_jax.tokens.batching import Partition
@@ -49,8 +52,8 @@ def create_policy_source(method):
     return SourceRun(resolve_settings("paper", method=method, **POLICY_FLAGS[method]), 1, 4, 9)
 
 
-def create_step(backbone=BACKBONE, method="coconut", **options):
-    """Returns a `PolicyStep` with micro-batches of at most 4 rows."""
+def create_step(backbone=BACKBONE, method="coconut", max_rows=None, **options):
+    """Returns a `PolicyStep` with micro-batches of `max_rows` rows, or else at most 4."""
     source = create_policy_source(method)
     options = {"kept_share": 1, "group_size": GROUP_SIZE} | options
     settings = resolve_settings("paper", method="grpo", **options)
@@ -61,6 +64,7 @@ def create_step(backbone=BACKBONE, method="coconut", **options):
     task = Task(NUMERIC_EXAMPLES, DEFAULT_SCORER, max_new_tokens=3)
     compiler = StageCompiler(loader, backbone.architecture, task=task)
     partition = Partition.from_max_rows(settings.options["minibatch_size"] or 6, 4)
+    partition = partition._replace(rows=max_rows or partition.rows)
     return compiler.get_train_step(0, MemoryPlan(partition, remat=False))
 
 
@@ -68,6 +72,16 @@ def create_params(thinker, backbone):
     params = thinker.initial_params(backbone.architecture, backbone.params, jax.random.key(0))
     derived = thinker.compute_derived_params(backbone.architecture, params, thinker.has_reference)
     return params | derived
+
+
+def create_experience(step, lengths):
+    """Returns 6 rollouts with `lengths` tokens, and zeros as their old log-probabilities."""
+    rows = [Row(x.question, THOUGHT_COUNT, [1], []) for x in ENCODED_EXAMPLES for _ in range(2)]
+    tokens = np.where(np.arange(3) < np.c_[lengths], np.arange(18).reshape(6, 3) % 7, -1)
+    samples = Samples(np.arange(6, dtype=np.uint32), tokens, None, np.full(6, THOUGHT_COUNT), None)
+    experience = step.make_experience(rows, samples, ADVANTAGES, np.arange(6))
+    shapes = jax.eval_shape(step.loss.replay, step.state_shapes.params, experience)
+    return experience._replace(old=optax.tree.zeros_like(shapes))
 
 
 def sample_batch(backbone=BACKBONE, method="coconut", **options):
@@ -106,15 +120,11 @@ def test_a_shared_prefill_gives_the_gradient_of_separate_ones():
     backbone = create_small_backbone(layers=1, convolution_width=2, **LLAMA)
     options = {"exploration": "noise", "trained_weights": "all", "kl_weight": 0}
     step = create_step(backbone, **options)
-    params, tokens = create_params(step._thinker, backbone), np.arange(18).reshape(6, 3) % 7
-    rows = [Row(x.question, THOUGHT_COUNT, [1], []) for x in ENCODED_EXAMPLES for _ in range(2)]
-    samples = Samples(np.arange(6, dtype=np.uint32), tokens, None, np.full(6, THOUGHT_COUNT), None)
-    experience = step.make_experience(rows, samples, ADVANTAGES, np.arange(6))
-    old = optax.tree.zeros_like(jax.eval_shape(step.loss.replay, params, experience))
+    params, experience = create_params(step._thinker, backbone), create_experience(step, 6 * [3])
 
     def compute_gradient(**changes):
         batch = experience.batch._replace(prompt=experience.batch.prompt._replace(**changes))
-        inputs = experience._replace(batch=batch, old=old)
+        inputs = experience._replace(batch=batch)
         return jax.jit(step.loss.compute_gradient)(params, inputs, True)
 
     shared = compute_gradient(question=0 * experience.batch.prompt.question)  # It is not read.
@@ -197,6 +207,38 @@ def test_the_svp_gradient_matches_pytorch_with_clipped_ratios_and_a_kl_term(tmp_
     expected = {"policy": -torch.stack(objectives).mean(), "kl": kl}
     assert_terms_and_backpropagate(actual, expected, {"kl": 0.5})
     current.assert_gradients_match(actual.grads)
+
+
+@pytest.mark.parametrize("objective", ["dapo", "gspo", "grpo"])
+def test_an_objective_ignores_micro_batches_and_padding_rows(objective, monkeypatch):
+    def replay_constants(self, params, experience):
+        return LogProbs(0.0 * experience.is_sampled, np.zeros((len(experience.seeds), 0)))
+
+    monkeypatch.setattr(PolicyLoss, "_replay_micro_batch", replay_constants)
+    backbone, lengths = create_small_backbone(layers=1), np.array([1, 3, 2, 1, 3, 1])
+    step = create_step(backbone, exploration="text", objective=objective, kl_weight=0, max_rows=5)
+    experience = create_experience(step, lengths)
+    assert experience.is_sampled.shape[:2] == (2, 4)
+    gradient = jax.jit(step.loss.compute_gradient)(backbone.params, experience, True)
+    expected = np.average(ADVANTAGES, weights=lengths if objective == "dapo" else None)
+    assert gradient.loss == pytest.approx(-expected, abs=1e-6)
+
+
+def test_a_faulty_objective_or_advantage_is_refused(monkeypatch):
+    for key, function in {
+        "objective scalar": lambda new, old, advantages, mask: new.sum(),
+        "advantage flat": np.ravel,
+    }.items():
+        monkeypatch.setitem(REGISTERED_FUNCTIONS, key, function)
+    with pytest.raises(CoconutError, match="has no parameter clip_range"):
+        create_step(objective="scalar", clip_range=0.1)
+    step = create_step(objective="scalar", advantage="flat", exploration="text")
+    with pytest.raises(CoconutError, match=r"one value for each rollout, in the shape \(2,\)"):
+        step.loss._sum_objective(*np.zeros((2, 2, 3)), np.zeros(2), np.ones((2, 3), bool), 3)
+    with pytest.raises(CoconutError, match=r"flat should return .* \(3, 2\), not \(6,\)"):
+        step._compute_advantages(np.eye(3, 2))
+    with pytest.raises(CoconutError, match="flat returned NaN"):
+        step.make_experience([], None, np.full(6, np.nan), np.arange(6))
 
 
 def test_each_group_has_the_same_weight_in_the_kl_term():
