@@ -6,7 +6,6 @@ from .model.factory import set_attention as set_attention
 from .run.logging.events import Event as Event
 from .run.model import Model as Model
 from .run.model import load as load
-from .run.sharing import share as share
 from .run.train import train as train
 from .run.user_code import allow_changed_code as allow_changed_code
 from .runtime.errors import CoconutError as CoconutError
@@ -22,4 +21,5 @@ from .tools.exchange.importing import import_run as import_run
 from .tools.generate import generate as generate
 from .tools.inspect import inspect as inspect
 from .tools.prompting.prompt import prompt as prompt
+from .tools.share import share as share
 from .training.presets import PRESETS as PRESETS

@@ -11,7 +11,6 @@ from coconut_jax.tools.bench.parts import RL_PART
 if TYPE_CHECKING:
     from coconut_jax.inference.voting import Vote, Votes
     from coconut_jax.run.results import Results, Score
-    from coconut_jax.run.sharing import ShareResult
     from coconut_jax.tools.analysis.analyze import Analysis
     from coconut_jax.tools.comparison.table import Comparison
     from coconut_jax.tools.describe import Description
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
     from coconut_jax.tools.generate import GenerationResult
     from coconut_jax.tools.inspect import Inspection
     from coconut_jax.tools.prompting.prompt import PromptResults
+    from coconut_jax.tools.share import ShareResult
 
 
 def format_training(result: Results) -> str:

@@ -36,11 +36,8 @@ def compute_paired_difference(before: Sequence[bool], after: Sequence[bool]) -> 
     Both hold the outcomes of the same examples, in the same order.
     """
     pairs = list(zip(before, after, strict=True))
-    lost, gained, adjusted_count = (
-        pairs.count((True, False)),
-        pairs.count((False, True)),
-        len(pairs) + 2,
-    )
+    lost, gained = pairs.count((True, False)), pairs.count((False, True))
+    adjusted_count = len(pairs) + 2
     center = (gained - lost) / adjusted_count
     margin = scipy.stats.norm.ppf(0.975) * math.sqrt(
         ((gained + lost + 1) / adjusted_count - center**2) / adjusted_count
@@ -55,9 +52,5 @@ def compute_paired_difference(before: Sequence[bool], after: Sequence[bool]) -> 
 
 def compute_wilson_interval(correct_count: int, example_count: int) -> list[float]:
     """Returns the 95% Wilson interval of an accuracy. It remains valid near 0 and 1."""
-    return [
-        float(bound)
-        for bound in scipy.stats.binomtest(correct_count, example_count).proportion_ci(
-            method="wilson"
-        )
-    ]
+    interval = scipy.stats.binomtest(correct_count, example_count).proportion_ci(method="wilson")
+    return [float(bound) for bound in interval]

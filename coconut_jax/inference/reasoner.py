@@ -211,13 +211,7 @@ class Reasoner:
         """Scores `replies` against `examples`. `seconds` is the time that generating them took."""
         predictions = []
         for reply, example in zip(replies, examples, strict=True):
-            prediction = {
-                "question": example.question,
-                "expected": example.answer,
-                "steps": len(example.steps),
-                "correct": self.scorer.is_correct(reply.answer, example),
-                **reply._asdict(),
-            }
+            prediction = self.scorer.grade_answer(reply.answer, example) | reply._asdict()
             if not reply.samples:
                 del prediction["samples"]
             predictions.append(example.get_extra_fields(taken=PREDICTION_FIELDS) | prediction)

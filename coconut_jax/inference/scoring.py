@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Hashable, Iterable, Sequence
 from fractions import Fraction
+from typing import Any
 
 from coconut_jax.data.example import Example
 from coconut_jax.data.tasks.named import NAMED_DATASETS
@@ -45,6 +46,15 @@ class Scorer:
             expected = equivalence.find_option(example.answer, options)
             return equivalence.find_option(answer, options) == expected
         return equivalence.are_equivalent(answer, example.answer, self.tolerance)
+
+    def grade_answer(self, answer: str, example: Example) -> dict[str, Any]:
+        """Returns the fields that begin each line of a predictions file."""
+        return {
+            "question": example.question,
+            "expected": example.answer,
+            "steps": len(example.steps),
+            "correct": self.is_correct(answer, example),
+        }
 
     def get_canonical_form(self, answer: str) -> Hashable:
         return equivalence.get_canonical_form(answer)

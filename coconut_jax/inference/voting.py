@@ -28,13 +28,14 @@ class Votes(TypedDict):
 
 def evaluate_vote_controls(
     reasoner: Reasoner, examples: Sequence[Example], vote_evaluation: Evaluation
-) -> Votes:
+) -> Votes | None:
     """Evaluates both controls on `examples`, and returns their results with that of the vote.
 
-    `reasoner` must have `sampling` set, and `vote_evaluation` is its evaluation on `examples`.
+    `vote_evaluation` is the evaluation of `reasoner` on `examples`. Without sampling, the result is
+    None.
     """
-    sampling = reasoner.sampling
-    assert sampling
+    if not (sampling := reasoner.sampling):
+        return None
 
     def summarize_vote(evaluation: Evaluation) -> Vote:
         correct_counts = [

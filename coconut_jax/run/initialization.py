@@ -114,7 +114,6 @@ def create_initial_params(backbone: Backbone, curriculum: Curriculum, stage: int
     if not settings.init_from:
         return params
     earlier = SavedRun.open_reported(settings.init_from)
-    earlier.warn_if_unfinished()
     if curriculum.first_stage and (method := earlier.config.settings.method) != "cot":
         raise CoconutError(f"This recipe needs a cot run as --init_from, not a {method} run.")
     log_message(f"Starting from update {earlier.checkpoint.step:,} of {earlier.directory.path}.")

@@ -198,20 +198,17 @@ class Loop:
 
     def _choose_stage(self) -> None:
         progress, curriculum = self.progress, self.curriculum
-        epoch_count = (progress.step - progress.stage_start) / self.curriculum.epoch_updates
-        if epoch_count > 0 and curriculum.should_advance(
-            progress.stage, epoch_count, progress.accuracy
-        ):
-            if curriculum.missed_threshold(progress.stage, progress.accuracy):
+        stage, accuracy = progress.stage, progress.accuracy
+        epoch_count = (progress.step - progress.stage_start) / curriculum.epoch_updates
+        if epoch_count > 0 and curriculum.should_advance(stage, epoch_count, accuracy):
+            if curriculum.missed_threshold(stage, accuracy):
                 log_message(
-                    f"Stage {progress.stage} did not reach --advance_at in {epoch_count:g} "
-                    "epoch(s). Starting the next stage."
+                    f"Stage {stage} did not reach --advance_at in {epoch_count:g} epoch(s). "
+                    "Starting the next stage."
                 )
-            progress.stage, progress.stage_start = progress.stage + 1, progress.step
-            if not curriculum.has_markers(progress.stage - 1):
-                params = introduce_markers(
-                    self.state.params, self.tokenizer, curriculum, progress.stage
-                )
+            progress.stage, progress.stage_start = stage + 1, progress.step
+            if not curriculum.has_markers(stage):
+                params = introduce_markers(self.state.params, self.tokenizer, curriculum, stage + 1)
                 self.state = self.state._replace(params=params)
         progress.thoughts = curriculum.get_evaluation_layout(progress.stage).thoughts
 
@@ -234,7 +231,7 @@ class Loop:
     def _run_updates(self, compiled: CompiledStage, end_step: int) -> LoopAction:
         """Runs at least one update, up to `end_step` or a stop request, within one epoch."""
         progress, curriculum = self.progress, self.curriculum
-        epoch, position = divmod(progress.step, self.curriculum.epoch_updates)
+        epoch, position = divmod(progress.step, curriculum.epoch_updates)
         train_step, shape = compiled
         loader, final_updates = self.plan.loader, curriculum.get_final_updates(progress.learned_at)
         batches = train_step.iterate_inputs(loader, shape, epoch, progress.stage, position)
@@ -273,9 +270,8 @@ class Loop:
         terms = {f"loss_{name}": float(value) for name, value in metrics.terms.items()}
         self.timer.record_device_state(busy=True)
         if not math.isfinite(loss + grad_norm):
-            raise self._create_divergence_error(
-                "The gradient" if math.isfinite(loss) else "The loss", step
-            )
+            subject = "The gradient" if math.isfinite(loss) else "The loss"
+            raise self._create_divergence_error(subject, step)
         stage = self.progress.stage
         values = {"loss": loss, **terms, "grad_norm": grad_norm, "learning_rate": learning_rate}
         values |= {name: float(value) for name, value in metrics.method_metrics.items()}
@@ -324,7 +320,7 @@ class Loop:
         values = select_validation_metrics(summary)
         self._metrics_writer.write("validation", progress.step, stage=progress.stage, **values)
         self._checkpoint_writer.update_progress(self._snapshot_progress())
-        epoch_count = round(progress.step / self.curriculum.epoch_updates, 2)
+        epoch_count = round(progress.step / curriculum.epoch_updates, 2)
         log_message(
             f"epoch {epoch_count:g}/{curriculum.total_epochs}, "
             f"stage {progress.stage}: validation accuracy {progress.accuracy:.1%} "
@@ -333,14 +329,11 @@ class Loop:
 
     def _save_checkpoint(self) -> None:
         self._signals.cancel_timeout()
-        step, last_step = (
-            self.progress.step,
-            self.curriculum.get_last_update(self.progress.learned_at),
-        )
-        is_scheduled = self.curriculum.is_validation_step(step)
-        self.progress.awaits_validation = is_scheduled or step == last_step
+        progress, curriculum = self.progress, self.curriculum
+        is_last = progress.step == curriculum.get_last_update(progress.learned_at)
+        progress.awaits_validation = is_last or curriculum.is_validation_step(progress.step)
         self._checkpoint_writer.save(self.state, self._snapshot_progress())
-        self._saved_step, self._saved_at = self.progress.step, time.monotonic()
+        self._saved_step, self._saved_at = progress.step, time.monotonic()
 
     def _snapshot_progress(self) -> Progress:
         """Returns the progress to store. Metrics are flushed first, so they never lag behind it."""

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
 from jaxtyping import Float
@@ -15,6 +15,13 @@ from coconut_jax.data.options import DataOptions
 from coconut_jax.data.sources import is_generated
 from coconut_jax.inference import internals, tracing
 from coconut_jax.inference.batches import Batching
+from coconut_jax.inference.probe_inputs import (
+    Replacements,
+    create_examples,
+    create_patch,
+    list_reply_texts,
+    to_vectors,
+)
 from coconut_jax.inference.reasoner import EncodedPrompts, Evaluation, Prediction, Reasoner, Reply
 from coconut_jax.inference.sampling import Sampling
 from coconut_jax.inference.scoring import choose_scorer
@@ -23,13 +30,6 @@ from coconut_jax.methods.settings import MAX_THOUGHTS
 from coconut_jax.model import factory
 from coconut_jax.run import notes
 from coconut_jax.run.directory import RunDirectory
-from coconut_jax.run.probe_inputs import (
-    Replacements,
-    create_examples,
-    create_patch,
-    list_reply_texts,
-    to_vectors,
-)
 from coconut_jax.run.questions import Questions, read_training_hashes, select_questions
 from coconut_jax.run.results import Checkpoint, ModelInfo, Score, ScoreContext
 from coconut_jax.run.saved import SavedRun
@@ -62,9 +62,14 @@ def load(workdir: str | Path, *, mesh: str | None = None) -> "Model":
         devices.use_mesh(mesh),
         devices.shard_if_large(sharding.count_bytes_per_device(shapes), mesh),
     ):
-        run = SavedRun.open_reported(workdir)
-        run.warn_if_unfinished()
-        return Model(run)
+        return Model(SavedRun.open_reported(workdir))
+
+
+class CallOptions(TypedDict, total=False):
+    """The keyword arguments of every method of `Model` that takes questions. See `Model.ask`."""
+
+    thoughts: int | None
+    patch: Replacements | None
 
 
 class Model:
@@ -90,13 +95,12 @@ class Model:
         self,
         questions: Sequence[str],
         *,
-        thoughts: int | None = None,
-        patch: Replacements | None = None,
         samples: int | None = None,
         temperature: float | None = None,
         sampler: str | None = None,
         seed: int = 0,
         soft_tokens: int | None = None,
+        **options: Unpack[CallOptions],
     ) -> list[Reply]:
         """Answers each question, by default greedily.
 
@@ -125,38 +129,28 @@ class Model:
             replies = model.ask(questions, patch={0: vectors[::-1, 0]})
         """
         sampling = Sampling.from_flags(samples, temperature, seed, sampler)
-        with self._encode_questions(questions, thoughts, patch, sampling, soft_tokens) as inputs:
-            reasoner, prompts, intervention = inputs
-            return reasoner.generate_replies(prompts, intervention)[0] if prompts.rows else []
+        with self._prepare_call(
+            questions, sampling=sampling, soft_tokens=soft_tokens, **options
+        ) as inputs:
+            reasoner, prompts, patch = inputs
+            return reasoner.generate_replies(prompts, patch)[0] if prompts.rows else []
 
     @public_api
     def thoughts(
-        self,
-        questions: Sequence[str],
-        *,
-        thoughts: int | None = None,
-        patch: Replacements | None = None,
+        self, questions: Sequence[str], **options: Unpack[CallOptions]
     ) -> Float[np.ndarray, "question thought width"]:
         """Returns the thought vectors. The arguments are those of `ask`.
 
         For a model that halts early, these include the unused thoughts, which `ask` omits.
         """
-        with self._encode_questions(questions, thoughts, patch) as (
-            reasoner,
-            prompts,
-            intervention,
-        ):
+        with self._prepare_call(questions, **options) as (reasoner, prompts, patch):
             if not prompts.rows:
                 return np.zeros((0, reasoner.layout.thoughts, self.config.architecture.width))
-            return reasoner.compute_thoughts(prompts, intervention)
+            return reasoner.compute_thoughts(prompts, patch)
 
     @public_api
     def trace_activations(
-        self,
-        questions: Sequence[str],
-        *,
-        thoughts: int | None = None,
-        patch: Replacements | None = None,
+        self, questions: Sequence[str], **options: Unpack[CallOptions]
     ) -> tracing.Trace:
         """Returns the hidden states and attention weights of each question, thought and reply.
 
@@ -166,14 +160,10 @@ class Model:
             trace = model.trace_activations(questions)
             print(trace.tokens[0], trace.attentions[0][-1].mean(0))
         """
-        with self._encode_questions(questions, thoughts, patch) as (
-            reasoner,
-            prompts,
-            intervention,
-        ):
+        with self._prepare_call(questions, **options) as (reasoner, prompts, patch):
             if not prompts.rows:
                 return tracing.Trace([], [], [], [])
-            return tracing.trace_activations(reasoner, prompts, intervention)
+            return tracing.trace_activations(reasoner, prompts, patch)
 
     @public_api
     def compute_logits(
@@ -194,23 +184,17 @@ class Model:
         self,
         questions: Sequence[str],
         replies: Sequence[str | Reply],
-        *,
-        thoughts: int | None = None,
-        patch: Replacements | None = None,
+        **options: Unpack[CallOptions],
     ) -> Float[np.ndarray, " question"]:
         """Returns the log-probability that each reply's text, and then <eos>, follows the thoughts.
 
         A reply is a result of `ask`, or a text such as "### 18". The rest is as for `ask`.
         """
-        with self._encode_questions(questions, thoughts, patch) as (
-            reasoner,
-            prompts,
-            intervention,
-        ):
+        with self._prepare_call(questions, **options) as (reasoner, prompts, patch):
             if not (texts := list_reply_texts(replies, len(prompts.rows))):
                 return np.zeros(0)
             return tracing.map_replies(
-                internals.compute_reply_log_probs, reasoner, prompts, intervention, texts
+                internals.compute_reply_log_probs, reasoner, prompts, patch, texts
             )
 
     @public_api
@@ -218,43 +202,32 @@ class Model:
         self,
         questions: Sequence[str],
         replies: Sequence[str | Reply],
-        *,
-        thoughts: int | None = None,
-        patch: Replacements | None = None,
+        **options: Unpack[CallOptions],
     ) -> Float[np.ndarray, "question thought width"]:
         """Returns the gradient of `compute_log_probs` with respect to each thought.
 
         It is the total derivative, which includes the effect through the later thoughts. A patched
         thought is a constant, so no gradient passes through it to the earlier ones.
         """
-        with self._encode_questions(questions, thoughts, patch) as (
-            reasoner,
-            prompts,
-            intervention,
-        ):
+        with self._prepare_call(questions, **options) as (reasoner, prompts, patch):
             texts = list_reply_texts(replies, len(prompts.rows))
-            if not (texts and reasoner.layout.thoughts):
-                return np.zeros(
-                    (len(texts), reasoner.layout.thoughts, self.config.architecture.width)
-                )
+            shape = len(texts), reasoner.layout.thoughts, self.config.architecture.width
+            if 0 in shape:
+                return np.zeros(shape)
             return tracing.map_replies(
-                internals.compute_thought_gradients, reasoner, prompts, intervention, texts
+                internals.compute_thought_gradients, reasoner, prompts, patch, texts
             )
 
     @contextlib.contextmanager
-    def _encode_questions(
-        self,
-        questions: Sequence[str],
-        thoughts: int | None,
-        patch: Replacements | None,
-        sampling: Sampling | None = None,
-        soft_tokens: int | None = None,
+    def _prepare_call(
+        self, questions: Sequence[str], patch: Replacements | None = None, **reasoner_options: Any
     ) -> Iterator[tuple[Reasoner, EncodedPrompts, Patch | None]]:
-        """Validates and encodes the arguments of `ask`, and enters the mesh of the weights."""
+        """Validates and encodes `questions` and `patch`, and enters the mesh of the weights."""
         examples = create_examples(questions)
         with self.use_mesh():
-            batching = Batching(bucket_shapes=True)
-            reasoner = self.create_reasoner(thoughts, batching, sampling, soft_tokens)
+            reasoner = self.create_reasoner(
+                batching=Batching(bucket_shapes=True), **reasoner_options
+            )
             prompts = reasoner.encode_prompts(examples)
             yield reasoner, prompts, create_patch(patch, prompts, reasoner)
 
@@ -318,21 +291,14 @@ class Model:
         return select_questions(self.directory, self.trained_on, dataset, split, options)
 
     def score(
-        self,
-        questions: Questions,
-        thoughts: int | None = None,
-        sampling: Sampling | None = None,
-        soft_tokens: int | None = None,
+        self, questions: Questions, **reasoner_options: Any
     ) -> tuple[Score, list[Prediction]]:
+        """Evaluates `questions`. `reasoner_options` are the arguments of `create_reasoner`."""
         with self.use_mesh():
-            reasoner = self.create_reasoner(thoughts, None, sampling, soft_tokens)
+            reasoner = self.create_reasoner(**reasoner_options)
             reasoner = dataclasses.replace(reasoner, scorer=choose_scorer(questions.dataset))
             evaluation = reasoner.evaluate(questions.examples)
-            votes = (
-                evaluate_vote_controls(reasoner, questions.examples, evaluation)
-                if sampling
-                else None
-            )
+            votes = evaluate_vote_controls(reasoner, questions.examples, evaluation)
         score = Score(
             dataset=questions.dataset,
             title=questions.title,
@@ -363,13 +329,10 @@ class Model:
     def list_notes(self, questions: Sequence[str], thoughts: int | None = None) -> list[str]:
         """Returns notes if training never had this number of `thoughts`, or many of the words."""
         stage = self.checkpoint.stage
-        count = (
-            self.config.curriculum.get_evaluation_layout(stage).thoughts
-            if thoughts is None
-            else thoughts
-        )
+        if thoughts is None:
+            thoughts = self.config.curriculum.get_evaluation_layout(stage).thoughts
         return [
-            *notes.check_thought_count(self.config, stage, count),
+            *notes.check_thought_count(self.config, stage, thoughts),
             *notes.check_vocabulary(self.config, self.tokenizer, questions),
         ]
 

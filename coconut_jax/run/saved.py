@@ -59,16 +59,15 @@ class SavedRun:
     @classmethod
     def open_reported(cls, workdir: storage.PathLike) -> "SavedRun":
         """Like `open`, but uses the earlier version of a run whose extension is unfinished."""
-        return cls.open(RunDirectory(workdir).find_reported_version().path)
+        run = cls.open(RunDirectory(workdir).find_reported_version().path)
+        if not run.complete:
+            log_message(
+                f"This run is not complete. Using its latest checkpoint: update "
+                f"{run.checkpoint.step} of {run.config.curriculum.total_updates}, "
+                f"in stage {run.checkpoint.stage}."
+            )
+        return run
 
     @property
     def thinker(self) -> Thinker:
         return self.config.curriculum.stages[self.checkpoint.stage].thinker
-
-    def warn_if_unfinished(self) -> None:
-        if not self.complete:
-            log_message(
-                f"This run is not complete. Using its latest checkpoint: update "
-                f"{self.checkpoint.step} of {self.config.curriculum.total_updates}, "
-                f"in stage {self.checkpoint.stage}."
-            )

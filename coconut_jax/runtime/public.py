@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import logging
+import typing
 from collections.abc import Callable, Iterator
 
 from coconut_jax.runtime import storage
@@ -16,7 +17,7 @@ def public_api[**P, T](function: Callable[P, T]) -> Callable[P, T]:
 
     Invalid arguments, `OSError` and `MemoryError` all reach the caller as `CoconutError`.
     """
-    signature = inspect.signature(function)
+    signature = _expand_keywords(inspect.signature(function))
     annotations = {name: parameter.annotation for name, parameter in signature.parameters.items()}
 
     @functools.wraps(function)
@@ -36,7 +37,20 @@ def public_api[**P, T](function: Callable[P, T]) -> Callable[P, T]:
         except MemoryError as error:
             raise CoconutError("The host is out of memory. Free some, or use less data.") from error
 
+    call_with_checks.__signature__ = signature  # type: ignore[attr-defined]  # For `help`.
     return call_with_checks
+
+
+def _expand_keywords(signature: inspect.Signature) -> inspect.Signature:
+    """Replaces `**options: Unpack[Options]` by the keys of `Options`, with the default None."""
+    *parameters, last = signature.parameters.values()
+    if typing.get_origin(last.annotation) is not typing.Unpack:
+        return signature
+    (options_class,) = typing.get_args(last.annotation)
+    for name, annotation in typing.get_type_hints(options_class, include_extras=True).items():
+        keyword = inspect.Parameter(name, last.KEYWORD_ONLY, default=None, annotation=annotation)
+        parameters.append(keyword)
+    return signature.replace(parameters=parameters)
 
 
 @contextlib.contextmanager

@@ -46,7 +46,8 @@ def evaluate(
         dataset: As for `train`. By default, the run's own.
         split: "train", "validation" or "test". Only with "train" are training questions scored.
         samples: Scores a majority vote over this many replies, and its controls.
-        thoughts, temperature, sampler, seed, soft_tokens: As for `Model.ask`.
+        thoughts: The number of thoughts. By default, the checkpoint's own.
+        temperature, sampler, seed, soft_tokens: As for `Model.ask`.
         eval_examples: Scores only this many questions.
         mesh: As for `train`.
         output: A new file for the predictions. By default, one in the run directory.
@@ -63,7 +64,9 @@ def evaluate(
     model, data = load(workdir, mesh=mesh), None if dataset is None else to_dataset(dataset)
     questions = model.select_questions(data, split, DataOptions.from_flags(options))
     questions = questions.take_first(eval_examples)
-    result, predictions = model.score(questions, thoughts, sampling, soft_tokens)
+    result, predictions = model.score(
+        questions, thoughts=thoughts, sampling=sampling, soft_tokens=soft_tokens
+    )
     count, digest = "own" if thoughts is None else thoughts, compute_fingerprint(questions.examples)
     name = f"eval-{questions.split}-{model.checkpoint.step}-{count}thoughts-{digest}"
     if sampling:

@@ -34,7 +34,8 @@ def generate(
     Args:
         workdir: The run directory.
         question: The question to answer.
-        thoughts, samples, temperature, sampler, seed, soft_tokens: As for `Model.ask`.
+        thoughts: The number of thoughts. By default, the checkpoint's own.
+        samples, temperature, sampler, seed, soft_tokens: As for `Model.ask`.
 
     Example:
         print(coconut_jax.generate("runs/first", "Is Tom a lempus or scrompus?")["answer"])

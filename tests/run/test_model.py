@@ -86,6 +86,8 @@ def test_inference_allocates_no_training_memory(finished, monkeypatch):
         ({"patch": {0: np.ones((3, 16))}}, r"\(16,\) or \(7, 16\)"),
         ({"patch": {0: np.full(16, np.nan)}}, "should be finite"),
         ({"patch": {0: "zeros"}}, "no array of numbers"),
+        ({"thought": 2}, "unexpected keyword argument .thought."),
+        ({"thoughts": "2"}, "--thoughts should be an integer"),
     ],
 )
 def test_ask_rejects_invalid_arguments(model, arguments, message):

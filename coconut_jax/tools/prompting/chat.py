@@ -37,10 +37,8 @@ def tokenize_call(tokenizer: Tokenizer, call: Call, enable_thinking: bool = Fals
     )
     special_ids = {t.content: i for i, t in backend.added_tokens_decoder.items() if t.special}
     special_pattern = "|".join(map(re.escape, sorted(special_ids, key=len, reverse=True)))
-    pieces, texts = (
-        re.split(f"({special_pattern})", f"{rendered_template}\0{len(turns)}\0"),
-        [*turns, call.reply_prefix],
-    )
+    pieces = re.split(f"({special_pattern})", f"{rendered_template}\0{len(turns)}\0")
+    texts = [*turns, call.reply_prefix]
     filled = [
         re.sub(r"\0(\d+)\0", lambda placeholder: texts[int(placeholder[1])], piece)
         for piece in pieces

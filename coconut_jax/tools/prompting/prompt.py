@@ -31,7 +31,12 @@ from coconut_jax.runtime.flags import MAX_SEED, Range
 from coconut_jax.runtime.public import public_api
 from coconut_jax.thinking.soft import MAX_SOFT_TOKENS
 from coconut_jax.tools.prompting.call_cache import CallCache
-from coconut_jax.tools.prompting.calls import MAX_NEW_TOKENS, SoftThinking, run_dialogues
+from coconut_jax.tools.prompting.calls import (
+    MAX_NEW_TOKENS,
+    Completion,
+    SoftThinking,
+    run_dialogues,
+)
 from coconut_jax.tools.prompting.exemplars import EXEMPLARS
 from coconut_jax.tools.prompting.generator import TextGenerator
 from coconut_jax.tools.prompting.methods import PROMPTING_METHODS, PromptingTask, is_answer_call
@@ -120,11 +125,7 @@ def prompt(
         raise CoconutError(f"--samples would have no effect on {method}. Remove the flag.")
     source = open_source(to_dataset(dataset), toy_data, DataOptions.from_flags(options))
     split = split or ("all" if source.unsplit_examples else "test")
-    available = (
-        source.unsplit_examples
-        if split == "all" and source.unsplit_examples
-        else source.read_split(split)
-    )
+    available = (split == "all" and source.unsplit_examples) or source.read_split(split)
     unseen = exclude.filter_unseen(available) if exclude else available
     examples, scorer = unseen[:eval_examples], choose_scorer(source.name, is_trained=False)
     shots, notes = _select_shots(source, split, examples, method)
@@ -157,14 +158,8 @@ def prompt(
                 [create_dialogue(task, task.example.question) for task in tasks], call_cache
             )
         predictions = [
-            {
-                "question": example.question,
-                "expected": example.answer,
-                "steps": len(example.steps),
-                "correct": scorer.is_correct(answer, example),
-                "answer": answer,
-                "texts": [completion.texts for completion in completions],
-            }
+            scorer.grade_answer(answer, example)
+            | {"answer": answer, "texts": [completion.texts for completion in completions]}
             for example, (answer, _, completions) in zip(examples, outcomes, strict=True)
         ]
         storage.write_atomically(
@@ -176,17 +171,14 @@ def prompt(
         """Sums `get_value` over each question's completions, and averages over the questions."""
         return statistics.fmean(sum(map(get_value, completions)) for *_, completions in outcomes)
 
+    def is_truncated(completion: Completion) -> bool:
+        return completion.new_tokens == max_new_tokens * len(completion.texts) > 0
+
     if too_long_count := sum(not completions[-1].texts for *_, completions in outcomes):
         notes.append(
             f"{too_long_count:,} question(s) exceed the model's context length, and count as wrong."
         )
-    if truncated_count := sum(
-        any(
-            completion.new_tokens == max_new_tokens * len(completion.texts) > 0
-            for completion in completions
-        )
-        for *_, completions in outcomes
-    ):
+    if truncated_count := sum(any(map(is_truncated, completions)) for *_, completions in outcomes):
         notes.append(f"{truncated_count:,} question(s) have a reply that reached --max_new_tokens.")
     return PromptResults(
         method=method,
@@ -248,11 +240,9 @@ def _select_shots(
     scored_keys, shots = {example.key for example in scored_examples}, []
     if method in ("few_shot_cot", "self_consistency") and split != "all":
         with contextlib.suppress(MissingSplitError):
-            shots = [e for e in source.read_split("train") if e.steps and e.key not in scored_keys][
-                :SHOT_COUNT
-            ]
+            shots = [e for e in source.read_split("train") if e.steps and e.key not in scored_keys]
     if shots or method in ("direct", "zero_shot_cot", "tree_of_thoughts", "soft_thinking"):
-        return shots, []
+        return shots[:SHOT_COUNT], []
     built_in_shots = [
         Example(e.question, tuple(subproblem.sentence for subproblem in e.subproblems), e.answer)
         for e in EXEMPLARS
