@@ -54,13 +54,11 @@ class Command(NamedTuple):
     Attributes:
         function: The name of the function in `coconut_jax` that it calls.
         format_result: Returns the text to print for that function's result.
-        description: One line for `--help`.
         other_flags: The flags that are not named arguments of the function.
     """
 
     function: str
     format_result: Callable[[Any], str]
-    description: str
     other_flags: Mapping[str, Flag] = {}
 
     def read_flags(self) -> dict[str, Flag]:
@@ -75,78 +73,21 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
-    "train": Command(
-        "train",
-        output.format_training,
-        "Train a run, or resume it. Settings that are not given come from the preset.",
-        TRAINING_FLAGS | HOST_FLAGS,
-    ),
+    "train": Command("train", output.format_training, TRAINING_FLAGS | HOST_FLAGS),
     "eval": Command(
-        "evaluate",
-        output.format_evaluation,
-        "Score a run, by default on its own test split.",
-        DATA_FLAGS | CODE_FLAGS | ATTENTION_FLAGS | HOST_FLAGS,
+        "evaluate", output.format_evaluation, DATA_FLAGS | CODE_FLAGS | ATTENTION_FLAGS | HOST_FLAGS
     ),
-    "generate": Command(
-        "generate",
-        output.format_generation,
-        "Answer one question, and show the thoughts.",
-        CODE_FLAGS | ATTENTION_FLAGS,
-    ),
-    "inspect": Command(
-        "inspect",
-        output.format_inspection,
-        "Show the tokens, loss and gradient norm of a data set's first batch.",
-        TRAINING_FLAGS,
-    ),
-    "data": Command(
-        "describe_data",
-        output.format_description,
-        "Show a split's statistics and samples, or write it to a file.",
-        DATA_FLAGS,
-    ),
-    "table": Command(
-        "table",
-        output.format_comparison,
-        "Train methods x data sets x seeds, skipping finished runs, and compare them.",
-        TABLE_FLAGS,
-    ),
+    "generate": Command("generate", output.format_generation, CODE_FLAGS | ATTENTION_FLAGS),
+    "inspect": Command("inspect", output.format_inspection, TRAINING_FLAGS),
+    "data": Command("describe_data", output.format_description, DATA_FLAGS),
+    "table": Command("table", output.format_comparison, TABLE_FLAGS),
     "analyze": Command(
-        "analyze",
-        output.format_analysis,
-        "Report on what a run's thoughts do, with controls.",
-        DATA_FLAGS | CODE_FLAGS | ATTENTION_FLAGS,
+        "analyze", output.format_analysis, DATA_FLAGS | CODE_FLAGS | ATTENTION_FLAGS
     ),
-    "prompt": Command(
-        "prompt",
-        output.format_prompting,
-        "Score a pretrained model under a prompting method, with no training.",
-        DATA_FLAGS | ATTENTION_FLAGS,
-    ),
-    "import": Command(
-        "import_run",
-        output.format_import,
-        "Make a run directory from a checkpoint of the authors' code.",
-    ),
-    "export": Command(
-        "export",
-        output.format_export,
-        "Write a run as a directory that transformers loads.",
-        CODE_FLAGS,
-    ),
-    "share": Command(
-        "share", output.format_share, "Copy a run without its examples and predictions.", CODE_FLAGS
-    ),
-    "estimate": Command(
-        "estimate",
-        output.format_estimate,
-        "Estimate a run's memory and time, by compiling for a GPU that need not be present.",
-        TRAINING_FLAGS,
-    ),
-    "bench": Command(
-        "benchmark",
-        output.format_benchmark,
-        "Time training and decoding against PyTorch and the device's ceiling.",
-        ATTENTION_FLAGS,
-    ),
+    "prompt": Command("prompt", output.format_prompting, DATA_FLAGS | ATTENTION_FLAGS),
+    "import": Command("import_run", output.format_import),
+    "export": Command("export", output.format_export, CODE_FLAGS),
+    "share": Command("share", output.format_share, CODE_FLAGS),
+    "estimate": Command("estimate", output.format_estimate, TRAINING_FLAGS),
+    "bench": Command("benchmark", output.format_benchmark, ATTENTION_FLAGS),
 }

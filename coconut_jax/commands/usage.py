@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from coconut_jax.commands.catalog import SETTING_FLAGS, Command
 from coconut_jax.methods.catalog import describe_options, list_method_names
-from coconut_jax.runtime.declarations import Flag, format_value
+from coconut_jax.runtime.declarations import Flag, format_value, read_public_description
 from coconut_jax.tools.bench.parts import PARTS
 from coconut_jax.tools.estimation.gpus import GPU_SPECS
 from coconut_jax.training.presets import PRESETS
@@ -19,7 +19,8 @@ FLAGFILE_FLAG = Flag(str, "Read more flags from this file, one to a line.")
 
 
 def format_overview(commands: Mapping[str, Command]) -> str:
-    lines = [f"  {name:9} {command.description}" for name, command in commands.items()]
+    descriptions = {name: read_public_description(commands[name].function) for name in commands}
+    lines = [f"  {name:9} {text.splitlines()[0]}" for name, text in descriptions.items()]
     usage = "Usage: coconut-jax COMMAND --flag=value ...\n"
     return "\n".join([usage, *lines, "\ncoconut-jax COMMAND --help lists a command's flags."])
 
@@ -27,7 +28,8 @@ def format_overview(commands: Mapping[str, Command]) -> str:
 def format_command_help(name: str, command: Command) -> str:
     flags = command.read_flags() | {"flagfile": FLAGFILE_FLAG}
     usage = " ".join(f"--{flag}=..." for flag in flags if flags[flag].is_required)
-    lines = [f"Usage: coconut-jax {name} {usage or '--flag=value ...'}\n", command.description, ""]
+    description = read_public_description(command.function)
+    lines = [f"Usage: coconut-jax {name} {usage or '--flag=value ...'}\n", description, ""]
     choices = {"dataset": DATASET_NAMES, "device": GPU_SPECS, "parts": PARTS}
     for flag_name, flag in flags.items():
         if flag is SETTING_FLAGS.get(flag_name):

@@ -51,6 +51,8 @@ def train(
 ) -> Results:
     """Trains a new run, resumes one, or extends one to more `epochs`.
 
+    Settings that are not given come from the preset.
+
     Args:
         dataset: A file, a directory of splits, or a name. In Python, also examples in memory: a
             list of dictionaries, a Hugging Face data set, or a dictionary with either for each

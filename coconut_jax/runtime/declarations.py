@@ -37,14 +37,14 @@ class Flag(NamedTuple):
 @functools.cache
 def read_public_flags(name: str) -> dict[str, Flag]:
     """Returns the flags of a name in `coconut_jax`, such as "train", "Settings" or "Model.ask"."""
-    public_name, _, method_name = name.partition(".")
-    (module,) = (
-        node.module or ""
-        for node in ast.parse((PACKAGE_DIRECTORY / "__init__.pyi").read_bytes()).body
-        if isinstance(node, ast.ImportFrom) and node.names[0].name == public_name
-    )
-    path = PACKAGE_DIRECTORY / f"{module.replace('.', '/')}.py"
-    return read_flags(path, method_name or public_name)
+    return read_flags(_locate_public_name(name.partition(".")[0]), name.rpartition(".")[2])
+
+
+def read_public_description(name: str) -> str:
+    """Returns the paragraphs that precede "Args:" in the docstring of a public function."""
+    definition = _find_definition(ast.parse(_locate_public_name(name).read_bytes()), name)
+    docstring = (definition and ast.get_docstring(definition)) or ""
+    return re.split(r"\s+(?:Args:|In Python,)", docstring)[0]
 
 
 def read_flags(path: Path, name: str) -> dict[str, Flag]:
@@ -53,26 +53,20 @@ def read_flags(path: Path, name: str) -> dict[str, Flag]:
     Base classes are not read.
     """
     module = ast.parse(path.read_bytes())
-    constants = {
-        ast.unparse(node.targets[0]): node.value
-        for node in module.body
-        if isinstance(node, ast.Assign)
+    if not (node := _find_definition(module, name)):
+        return {}
+    assignments = (x for x in module.body if isinstance(x, ast.Assign))
+    constants = {ast.unparse(x.targets[0]): x.value for x in assignments}
+    declarations = _list_fields(node) if isinstance(node, ast.ClassDef) else _list_arguments(node)
+    return {
+        flag: Flag(
+            _find_scalar_type(annotation),
+            " ".join([*text.split(), *_describe_values(annotation)]),
+            _describe_default(default, constants),
+            is_required=default is None,
+        )
+        for flag, annotation, default, text in declarations
     }
-    for node in ast.walk(module):
-        if isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name == name:
-            entries = (
-                _list_fields(node) if isinstance(node, ast.ClassDef) else _list_arguments(node)
-            )
-            return {
-                flag: Flag(
-                    _find_scalar_type(annotation),
-                    " ".join([*text.split(), *_describe_values(annotation)]),
-                    _describe_default(default, constants),
-                    is_required=default is None,
-                )
-                for flag, annotation, default, text in entries
-            }
-    return {}
 
 
 def format_value(value: object) -> str:
@@ -80,6 +74,17 @@ def format_value(value: object) -> str:
     if isinstance(value, tuple):
         return ",".join(map(format_value, value))
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
+def _locate_public_name(name: str) -> Path:
+    stub = (PACKAGE_DIRECTORY / "__init__.pyi").read_text()
+    (module,) = re.findall(rf"from \.([\w.]+) import {name} ", stub)
+    return PACKAGE_DIRECTORY / f"{module.replace('.', '/')}.py"
+
+
+def _find_definition(module: ast.Module, name: str) -> ast.ClassDef | ast.FunctionDef | None:
+    nodes = (x for x in ast.walk(module) if isinstance(x, ast.ClassDef | ast.FunctionDef))
+    return next((node for node in nodes if node.name == name), None)
 
 
 # A flag's name, annotation, default and help text.

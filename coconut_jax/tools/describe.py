@@ -39,7 +39,7 @@ def describe_data(
     preset: str = "paper",
     **options: Any,
 ) -> Description:
-    """Returns statistics and samples of a split.
+    """Describes a split of a data set with statistics and samples, or writes it to a file.
 
     Args:
         dataset: As for `train`.

@@ -29,7 +29,9 @@ def generate(
     seed: int = 0,
     soft_tokens: int | None = None,
 ) -> GenerationResult:
-    """Answers one question, with each thought's most likely tokens. For many, use `load`.
+    """Answers one question, with each thought's most likely tokens.
+
+    In Python, `load` answers many questions faster.
 
     Args:
         workdir: The run directory.
