@@ -64,16 +64,22 @@ def scratch_space(tmp_path_factory):
     os.environ["TFDS_DATA_DIR"] = str(tmp_path_factory.mktemp("tfds"))
     cache_home = tmp_path_factory.mktemp("cache")
     data_cache.get_cache_home = lambda: cache_home
-    # Many tests compile the same small programs. Workers share one compilation cache.
-    base_directory = tmp_path_factory.getbasetemp()
-    shared_directory = (
-        base_directory.parent if "PYTEST_XDIST_WORKER" in os.environ else base_directory
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(pytestconfig, tmp_path_factory):
+    """Shares compiled programs among workers, subprocesses and runs. `--cache-clear` deletes it."""
+    cache = getattr(pytestconfig, "cache", None)
+    directory = os.environ.get("JAX_COMPILATION_CACHE_DIR") or str(
+        cache.mkdir("compiled") if cache else tmp_path_factory.mktemp("compiled")
     )
-    cache_directory = os.environ["JAX_COMPILATION_CACHE_DIR"] = str(shared_directory / "compiled")
-    jax.config.update("jax_compilation_cache_max_size", 2**32)  # A limit enables file locking.
-    os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] = str(2**32)
-    jax.config.update("jax_compilation_cache_dir", cache_directory)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    for name, value in {
+        "jax_compilation_cache_dir": directory,
+        "jax_compilation_cache_max_size": 2**29,  # A limit enables file locking.
+        "jax_persistent_cache_min_compile_time_secs": 0.2,
+    }.items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)
 
 
 @pytest.fixture
