@@ -27,7 +27,6 @@ def compute_source_digest(dataset: Dataset, toy_data: bool, options: DataOptions
     files_by_split = list_directory(root, READERS).files if root.is_dir() else {"all": [root]}
     for path in sorted(path for paths in files_by_split.values() for path in paths):
         with path.open("rb") as file:
-            digest.update(
-                bytes(path.relative_to(root)) + hashlib.file_digest(file, "sha256").digest()
-            )
+            digest.update(bytes(path.relative_to(root)))
+            digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()

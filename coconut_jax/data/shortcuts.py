@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 import scipy
@@ -19,7 +19,7 @@ from coconut_jax.data.tasks.routes import (
     compute_euclidean_distance,
     parse_route_question,
 )
-from coconut_jax.data.tasks.two_people import parse_two_people_question
+from coconut_jax.data.tasks.two_people import TwoPeopleQuestion, parse_two_people_question
 
 FOLD_COUNT = 5
 MAX_AUDITED_EXAMPLES = 5_000
@@ -41,66 +41,12 @@ def find_shortcuts(examples: Sequence[Example]) -> ShortcutAudit | None:
 
     Returns None unless all of those examples belong to the same task in `TASKS`.
     """
-    for extract_features, description in TASKS:
-        pairs = list(
-            itertools.takewhile(bool, map(extract_features, examples[:MAX_AUDITED_EXAMPLES]))
-        )
-        if pairs and len(pairs) == len(examples[:MAX_AUDITED_EXAMPLES]):
-            return _audit_features(pairs, description)
+    audited = examples[:MAX_AUDITED_EXAMPLES]
+    for parse_question, compute_features, description in TASKS:
+        questions = list(itertools.takewhile(bool, map(parse_question, audited)))
+        if questions and len(questions) == len(audited):
+            return _audit_features(list(map(compute_features, questions)), description)
     return None
-
-
-def _extract_prosqa_features(example: Example) -> FeaturePair:
-    question_graph = parse_question_graph(example)
-    return (
-        [
-            _compute_option_features(question_graph, option)
-            for option in (question_graph.correct_option, question_graph.wrong_option)
-        ]
-        if question_graph
-        else []
-    )
-
-
-def _extract_prontoqa_features(example: Example) -> FeaturePair:
-    choice = parse_rule_choice(example)
-    return (
-        [_compute_rule_features(choice, rule) for rule in (choice.correct, choice.wrong)]
-        if choice
-        else []
-    )
-
-
-def _extract_routes_features(example: Example) -> FeaturePair:
-    question = parse_route_question(example)
-    return (
-        [_compute_move_features(question, move) for move in (question.correct, question.wrong)]
-        if question
-        else []
-    )
-
-
-def _extract_two_people_features(example: Example) -> FeaturePair:
-    """Returns the features of the two concepts in which the first person's chain ends."""
-    question = parse_two_people_question(example)
-    return (
-        [
-            _compute_node_features(question.graph, end)
-            for end in (question.correct, question.wrong_concepts[0])
-        ]
-        if question
-        else []
-    )
-
-
-# For each task: its feature extractor, which returns [] for an example of another task, and the
-# description of its rules.
-TASKS: tuple[tuple[Callable[[Example], FeaturePair], str], ...] = (
-    (_extract_prosqa_features, "ignores who is asked about"),
-    (_extract_prontoqa_features, "ignores who is asked about"),
-    (_extract_routes_features, "looks only at the two moves and where the goal lies"),
-    (_extract_two_people_features, "searches from only one of the two people"),
-)
 
 
 def _audit_features(pairs: Sequence[FeaturePair], description: str) -> ShortcutAudit:
@@ -117,16 +63,11 @@ def _audit_features(pairs: Sequence[FeaturePair], description: str) -> ShortcutA
         name: max(_compute_accuracy(m), _compute_accuracy(-m))
         for name, m in zip(feature_names, margins.T, strict=True)
     }
-    rules["classifier"] = _compute_accuracy(
-        _cross_validate_margins(np.hstack([margins, np.sign(margins)]))
-    )
-    best_rule = max(rules, key=lambda name: rules[name])
+    classifier_inputs = np.hstack([margins, np.sign(margins)])
+    rules["classifier"] = _compute_accuracy(_cross_validate_margins(classifier_inputs))
+    best = max(rules, key=lambda name: rules[name])
     return ShortcutAudit(
-        examples=len(pairs),
-        kind=description,
-        rules=rules,
-        best=best_rule,
-        accuracy=rules[best_rule],
+        examples=len(pairs), kind=description, rules=rules, best=best, accuracy=rules[best]
     )
 
 
@@ -138,42 +79,76 @@ def _compute_node_features(graph: nx.DiGraph, node: str) -> Features:
     }
 
 
-def _compute_move_features(question: RouteQuestion, town: str) -> Features:
-    return {
-        "greedy": compute_euclidean_distance(town, question.goal),
-        **_compute_node_features(question.roads, town),
-        "order_of_options": question.moves.index(town),
-    }
+def _compute_routes_features(question: RouteQuestion) -> FeaturePair:
+    return [
+        {
+            "greedy": compute_euclidean_distance(town, question.goal),
+            **_compute_node_features(question.roads, town),
+            "order_of_options": question.moves.index(town),
+        }
+        for town in (question.correct, question.wrong)
+    ]
 
 
-def _compute_option_features(question_graph: QuestionGraph, option: str) -> Features:
-    ancestors = question_graph.compute_ancestor_distances(option)
-    return {
-        "depth": min(ancestors[person] for person in question_graph.people if person in ancestors),
-        "parents": question_graph.graph.in_degree[option],
-        "ancestors": len(ancestors),
-        "children": question_graph.graph.out_degree[option],
-        "negations": sum(option in pair for pair in question_graph.exclusions),
-        "order_of_mention": list(question_graph.graph).index(option),
-        "order_of_options": question_graph.options.index(option),
-    }
+def _compute_two_people_features(question: TwoPeopleQuestion) -> FeaturePair:
+    """Returns the features of the two concepts in which the first person's chain ends."""
+    ends = question.correct, question.wrong_concepts[0]
+    return [_compute_node_features(question.graph, end) for end in ends]
 
 
-def _compute_rule_features(choice: RuleChoice, rule: Claim) -> Features:
-    """Returns the features of a ProntoQA `rule` for the queried property, and of its subject."""
+def _compute_prosqa_features(question: QuestionGraph) -> FeaturePair:
+    def compute_features(option: str) -> Features:
+        ancestors = question.compute_ancestor_distances(option)
+        return {
+            "depth": min(ancestors[person] for person in question.people if person in ancestors),
+            "parents": question.graph.in_degree[option],
+            "ancestors": len(ancestors),
+            "children": question.graph.out_degree[option],
+            "negations": sum(option in pair for pair in question.exclusions),
+            "order_of_mention": list(question.graph).index(option),
+            "order_of_options": question.options.index(option),
+        }
+
+    return [compute_features(question.correct_option), compute_features(question.wrong_option)]
+
+
+def _compute_prontoqa_features(choice: RuleChoice) -> FeaturePair:
+    """Returns the features of the two rules for the queried property, and of their subjects."""
     graph = nx.DiGraph((claim.subject, claim.predicate) for claim in choice.premises)
-    ancestors = nx.single_source_shortest_path_length(graph.reverse(copy=False), rule.subject)
-    return {
-        "mentions": graph.degree[rule.subject],
-        "depth": max(ancestors.values()),
-        "parents": graph.in_degree[rule.subject],
-        "ancestors": len(ancestors),
-        "children": graph.out_degree[rule.subject],
-        "negations": rule.negated,
-        "agrees_with_the_query": rule.negated == choice.query.negated,
-        "order_of_mention": list(graph).index(rule.subject),
-        "order_of_rules": choice.premises.index(rule),
-    }
+
+    def compute_features(rule: Claim) -> Features:
+        ancestors = nx.single_source_shortest_path_length(graph.reverse(copy=False), rule.subject)
+        return {
+            "mentions": graph.degree[rule.subject],
+            "depth": max(ancestors.values()),
+            "parents": graph.in_degree[rule.subject],
+            "ancestors": len(ancestors),
+            "children": graph.out_degree[rule.subject],
+            "negations": rule.negated,
+            "agrees_with_the_query": rule.negated == choice.query.negated,
+            "order_of_mention": list(graph).index(rule.subject),
+            "order_of_rules": choice.premises.index(rule),
+        }
+
+    return [compute_features(choice.correct), compute_features(choice.wrong)]
+
+
+# For each task: its parser, which returns None for an example of another task, the features of a
+# parsed question, and the description of its rules.
+TASKS: tuple[tuple[Callable[[Example], Any], Callable[[Any], FeaturePair], str], ...] = (
+    (parse_question_graph, _compute_prosqa_features, "ignores who is asked about"),
+    (parse_rule_choice, _compute_prontoqa_features, "ignores who is asked about"),
+    (
+        parse_route_question,
+        _compute_routes_features,
+        "looks only at the two moves and where the goal lies",
+    ),
+    (
+        parse_two_people_question,
+        _compute_two_people_features,
+        "searches from only one of the two people",
+    ),
+)
 
 
 def _compute_accuracy(margins: Float[np.ndarray, " example"]) -> float:
@@ -197,13 +172,9 @@ def _cross_validate_margins(
 
     folds, predicted_margins = np.arange(len(margins)) % FOLD_COUNT, np.zeros(len(margins))
     for fold in range(FOLD_COUNT):
-        initial_weights = np.zeros(margins.shape[1])
+        initial_weights, training_margins = np.zeros(margins.shape[1]), margins[folds != fold]
         fit = scipy.optimize.minimize(
-            compute_loss_and_gradient,
-            initial_weights,
-            (margins[folds != fold],),
-            "L-BFGS-B",
-            jac=True,
+            compute_loss_and_gradient, initial_weights, (training_margins,), "L-BFGS-B", jac=True
         )
         predicted_margins[folds == fold] = margins[folds == fold] @ fit.x
     return predicted_margins

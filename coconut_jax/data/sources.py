@@ -132,9 +132,8 @@ def open_source(dataset: Dataset, tiny: bool = False, options: DataOptions | Non
         return Source(dataset, functools.cache(read), options, tiny=tiny)
     if (path := Path(dataset).expanduser()).is_dir():
         return _open_directory(dataset, path, options, log)
-    return _create_unsplit_source(
-        dataset, log.log_and_get_examples(path, read_file(path, options)), options, log
-    )
+    examples = log.log_and_get_examples(path, read_file(path, options))
+    return _create_unsplit_source(dataset, examples, options, log)
 
 
 def _create_unsplit_source(
@@ -152,9 +151,8 @@ def _open_memory(dataset: InMemory, options: DataOptions, log: FieldLog) -> Sour
 
     if "all" in dataset.parts:
         return _create_unsplit_source(dataset.name, read_part("all"), options, log)
-    return Source(
-        dataset.name, _add_held_out_splits(dataset, dataset.parts, read_part), options, log=log
-    )
+    read = _add_held_out_splits(dataset, dataset.parts, read_part)
+    return Source(dataset.name, read, options, log=log)
 
 
 def hold_out_splits(name: object, examples: Sequence[Example], splits: Sequence[str]) -> Splits:
@@ -209,10 +207,8 @@ def _read_named_dataset(name: str, tiny: bool, options: DataOptions, split: str)
 def _open_directory(name: str, directory: Path, options: DataOptions, log: FieldLog) -> Source:
     files, ignored_files = list_directory(directory, READERS)
     if ignored_files:
-        log_message(
-            "Ignored files whose names contain no split name: "
-            f"{', '.join(path.name for path in ignored_files[:20])}."
-        )
+        names = ", ".join(path.name for path in ignored_files[:20])
+        log_message(f"Ignored files whose names contain no split name: {names}.")
 
     def read_shards(split: str) -> list[Example]:
         examples: list[Example] = []
@@ -224,14 +220,8 @@ def _open_directory(name: str, directory: Path, options: DataOptions, log: Field
                 )
         return examples
 
-    present_splits = [split for split in SPLITS if files[split]]
-    return Source(
-        name,
-        _add_held_out_splits(directory, present_splits, read_shards),
-        options,
-        log=log,
-        ignored_files=ignored_files,
-    )
+    read = _add_held_out_splits(directory, list(filter(files.get, SPLITS)), read_shards)
+    return Source(name, read, options, log=log, ignored_files=ignored_files)
 
 
 def _add_held_out_splits(

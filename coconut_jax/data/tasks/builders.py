@@ -18,7 +18,7 @@ from typing import Any
 
 import tensorflow_datasets as tfds
 
-from coconut_jax.data.example import Example, Graph
+from coconut_jax.data.example import Example
 from coconut_jax.data.options import DataOptions
 from coconut_jax.data.readers.records import parse_graph
 from coconut_jax.data.tasks.named import NAMED_DATASETS, GeneratedDataset, PublishedDataset
@@ -147,7 +147,7 @@ def read_split(name: str, tiny: bool, options: DataOptions, split: str) -> list[
             question=record["question"].decode(),
             steps=tuple(step.decode() for step in record["steps"]),
             answer=record["answer"].decode(),
-            graph=_parse_optional_graph(json.loads(record["graph"])),
+            graph=(graph := json.loads(record["graph"])) and parse_graph(graph.values()),
             origin=f"{name}, {split} example {i}",
             extra_fields_json=record.get("others", b"").decode(),
         )
@@ -159,10 +159,6 @@ def read_split(name: str, tiny: bool, options: DataOptions, split: str) -> list[
             "Delete that directory, and it will be prepared again."
         )
     return examples
-
-
-def _parse_optional_graph(fields: dict[str, Any] | None) -> Graph | None:
-    return parse_graph(fields.values()) if fields else None
 
 
 def _create_config(tiny: bool, options: DataOptions) -> VariantConfig | str:

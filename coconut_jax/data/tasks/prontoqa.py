@@ -65,9 +65,7 @@ def sample_example(rng: random.Random, hops: int, is_true: bool) -> Example:
     queried_property, *spare_properties = rng.sample(PROPERTIES, len(PROPERTIES))
     negated = rng.random() < 0.5
 
-    proof_rules = [Claim(a, b) for a, b in itertools.pairwise(chain)] + [
-        Claim(chain[-1], queried_property, negated)
-    ]
+    proof_rules = _chain_rules(chain, queried_property, negated)
     # A reused property is always negated or never negated, so that no two rules contradict.
     signed_properties = itertools.cycle([(name, rng.random() < 1 / 3) for name in spare_properties])
     distractors = [
@@ -101,8 +99,7 @@ def sample_balanced(rng: random.Random, hops: int, is_true: bool) -> Example:
     people, chains, distractors = rng.sample(PEOPLE, 2), [], []
     for negated in (False, True):
         chain = list(itertools.islice(concepts, hops))
-        proof_rules = [Claim(a, b) for a, b in itertools.pairwise(chain)]
-        chains.append([*proof_rules, Claim(chain[-1], queried_property, negated)])
+        chains.append(_chain_rules(chain, queried_property, negated))
         distractors += [
             Claim(concept, next(concepts))
             if index in branch_indices
@@ -110,10 +107,7 @@ def sample_balanced(rng: random.Random, hops: int, is_true: bool) -> Example:
             for index, concept in enumerate(chain)
         ]
     rules = _format_rules(rng, [*chains[0], *chains[1], *distractors])
-    facts = [
-        Claim(people[person_index], chains[person_index][0].subject)
-        for person_index in rng.sample(range(2), 2)
-    ]
+    facts = [Claim(people[i], chains[i][0].subject) for i in rng.sample(range(2), 2)]
     person_index = rng.randrange(2)
     return _build_example(rng, rules, facts, people[person_index], chains[person_index], is_true)
 
@@ -137,6 +131,11 @@ def sample_terse_and_shorter(rng: random.Random, hops: int, is_true: bool) -> Ex
     return sample_terse(rng, rng.randint(1, hops), is_true)
 
 
+def _chain_rules(chain: list[str], queried_property: str, negated: bool) -> list[Claim]:
+    """Returns the rules that lead along the concepts of `chain` to `queried_property`."""
+    return [*map(Claim, chain, chain[1:]), Claim(chain[-1], queried_property, negated)]
+
+
 def _format_rules(rng: random.Random, rules: list[Claim]) -> dict[Claim, str]:
     return {rule: rule.to_sentence(rng.choice(RULE_TEMPLATES)) for rule in rules}
 
@@ -150,9 +149,8 @@ def _build_example(
     is_true: bool,
 ) -> Example:
     """Builds the example. `proof_rules` lead from a fact about `person` to the queried property."""
-    sentences = rng.sample(list(rules.values()), len(rules)) + [
-        fact.to_sentence() for fact in facts
-    ]
+    sentences = rng.sample(list(rules.values()), len(rules))
+    sentences += [fact.to_sentence() for fact in facts]
     steps = [f"{Claim(person, rule.subject).to_sentence()} {rules[rule]}" for rule in proof_rules]
     conclusion = proof_rules[-1]._replace(subject=person)
     query = conclusion._replace(negated=conclusion.negated == is_true)
@@ -202,9 +200,8 @@ def find_proof_error(example: Example) -> str | None:
     """Returns the first error in the proof or answer of `example`, or None. Uses only its text."""
     context, _, query_text = example.question.partition(" True or false: ")
     try:
-        premises, (query,), proof = map(
-            _parse_claims, (context, query_text, " ".join(example.steps))
-        )
+        premises, (query,) = _parse_claims(context), _parse_claims(query_text)
+        proof = _parse_claims(" ".join(example.steps))
     except ValueError as error:
         return f"the text cannot be parsed: {error}"
     if not proof or proof[0] not in premises or proof[0].subject != query.subject:
@@ -271,10 +268,6 @@ def _compute_entailments(premises: list[Claim], person: str) -> set[tuple[str, b
     entailed, frontier = set(), predicates_by_subject[person]
     while frontier:
         entailed |= frontier
-        frontier = {
-            pair
-            for name, negated in frontier
-            if not negated
-            for pair in predicates_by_subject[name]
-        } - entailed
+        concepts = [name for name, negated in frontier if not negated]
+        frontier = {pair for name in concepts for pair in predicates_by_subject[name]} - entailed
     return entailed

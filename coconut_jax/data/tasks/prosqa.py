@@ -44,6 +44,19 @@ class Problem(NamedTuple):
 
 # Takes an RNG, a split name and an example index. Returns a problem, or None to reject the sample.
 Sampler = Callable[[random.Random, str, int], Problem | None]
+# For each node, its distance from each root that reaches it.
+RootDistances = list[dict[int, int]]
+
+
+def sample_parent_count(rng: random.Random) -> int:
+    return rng.choices(range(NODE_COUNT), cum_weights=PARENT_COUNT_CUMULATIVE_WEIGHTS)[0]
+
+
+def compute_root_distances(distance: RootDistances, parents: Sequence[int]) -> dict[int, int]:
+    """Returns the entry of `distance` for a new node with `parents`."""
+    parent_distances = sorted((item for p in parents for item in distance[p].items()), reverse=True)
+    # The minimum distance is sorted last, so it overwrites the others.
+    return {root: hops + 1 for root, hops in parent_distances}
 
 
 def sample_paper(rng: random.Random, split: str, index: int) -> Problem | None:
@@ -55,27 +68,17 @@ def sample_paper(rng: random.Random, split: str, index: int) -> Problem | None:
     """
     edges: list[tuple[int, int]] = []
     depth = [0, 0]  # Each node's distance from the nearest person.
-    # For each node, its distance from each root that reaches it.
-    distance: list[dict[int, int]] = [{0: 0}, {1: 0}]
+    distance: RootDistances = [{0: 0}, {1: 0}]
     for node in range(2, NODE_COUNT):
-        required_roots = rng.choices([{0}, {1}, None], [0.35, 0.455, 0.195])[0]
-        candidates = [
-            n for n in range(node) if required_roots is None or distance[n].keys() == required_roots
-        ]
-        parent_count = rng.choices(range(NODE_COUNT), cum_weights=PARENT_COUNT_CUMULATIVE_WEIGHTS)[
-            0
-        ]
+        roots = rng.choices([{0}, {1}, None], [0.35, 0.455, 0.195])[0]
+        candidates = [n for n in range(node) if roots is None or distance[n].keys() == roots]
+        parent_count = sample_parent_count(rng)
         # Sorting by exponential variates is weighted sampling without replacement.
-        parents = sorted(candidates, key=lambda n: rng.expovariate(1.5 * depth[n] + 1))[
-            :parent_count
-        ]
+        candidates.sort(key=lambda n: rng.expovariate(1.5 * depth[n] + 1))
+        parents = candidates[:parent_count]
         edges += [(parent, node) for parent in parents]
         depth.append(1 + min((depth[parent] for parent in parents), default=-1))
-        parent_distances = sorted(
-            (item for p in parents for item in distance[p].items()), reverse=True
-        )
-        # The minimum distance is sorted last, so it overwrites the others.
-        distance.append({root: hops + 1 for root, hops in parent_distances})
+        distance.append(compute_root_distances(distance, parents))
 
     leaves = {child for _, child in edges} - {parent for parent, _ in edges}
     exclusive_leaves = [
@@ -118,12 +121,8 @@ def sample_mirrored_graph(
 ) -> tuple[list[tuple[int, int]], list[list[int]]]:
     """Returns the edges of two isomorphic subgraphs, and each person's chain of `hops` edges."""
     subgraph_edges = [(n, n + 1) for n in range(hops)] + [(rng.randrange(hops), hops + 1)]
-    edges = [
-        (2 * a + person_index, 2 * b + person_index)
-        for a, b in subgraph_edges
-        for person_index in (0, 1)
-    ]
-    return edges, [[2 * n + person_index for n in range(hops + 1)] for person_index in (0, 1)]
+    edges = [(2 * a + root, 2 * b + root) for a, b in subgraph_edges for root in (0, 1)]
+    return edges, [[2 * n + root for n in range(hops + 1)] for root in (0, 1)]
 
 
 def build_example(problem: Problem, rng: random.Random) -> Example:

@@ -49,11 +49,11 @@ def resample_example(
     step_concepts = [step.removesuffix(".").rpartition(" ")[2] for step in example.steps]
     proof = [graph.root, *map(graph.idx_to_symbol.index, step_concepts)]
     problem = Problem(list(graph.edges), proof, graph.neg_target)
-    if edge_count is None and rng.random() < OTHER_PERSON_PROBABILITY:
+    if edge_count is not None:
+        problem = prune_edges(problem, edge_count, rng)
+    elif rng.random() < OTHER_PERSON_PROBABILITY:
         problem = ask_about_other_person(problem, rng)
-    return prosqa.build_example(
-        problem if edge_count is None else prune_edges(problem, edge_count, rng), rng
-    )
+    return prosqa.build_example(problem, rng)
 
 
 def ask_about_other_person(problem: Problem, rng: random.Random) -> Problem:

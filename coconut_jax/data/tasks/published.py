@@ -30,10 +30,8 @@ class Download(NamedTuple):
 
 Fetch = Callable[[Download], Path]  # Returns the path of a local copy with a verified checksum.
 
-GITHUB_RAW_URL, GITHUB_LFS_URL = (
-    "https://raw.githubusercontent.com",
-    "https://media.githubusercontent.com/media",
-)
+GITHUB_RAW_URL = "https://raw.githubusercontent.com"
+GITHUB_LFS_URL = "https://media.githubusercontent.com/media"
 PROSQA_PATH = "facebookresearch/coconut/27273cb8cca4bb763c041a63b036d0c3b7cbbb48/data"
 GSM8K_AUG_PATH = (
     "da03/Internalize_CoT_Step_by_Step/e06a32ee5e4cd117171daeb4755d2a97ece62761/data/gsm8k"

@@ -28,17 +28,13 @@ TOWNS = (  # In row-major order.
     *("Moor", "Nook", "Oak", "Pier"),
 )
 COORDINATES = {town: divmod(index, GRID_SIZE) for index, town in enumerate(TOWNS)}
-NEIGHBOURS = [
-    (a, b)
-    for a, b in itertools.combinations(TOWNS, 2)
-    if math.dist(COORDINATES[a], COORDINATES[b]) == 1
-]
 ROUTE_LENGTHS = range(3, 7)  # The allowed numbers of moves in the shortest route.
 GOAL_DISTANCES = (2, 3)  # The Manhattan distances between the start and the goal.
 MANHATTAN_DISTANCES = {
     (a, b): abs(COORDINATES[a][0] - COORDINATES[b][0]) + abs(COORDINATES[a][1] - COORDINATES[b][1])
     for a, b in itertools.product(TOWNS, repeat=2)
 }
+NEIGHBOURS = [pair for pair in itertools.combinations(TOWNS, 2) if MANHATTAN_DISTANCES[pair] == 1]
 ENDPOINTS_BY_DISTANCE = {
     distance: [pair for pair in MANHATTAN_DISTANCES if MANHATTAN_DISTANCES[pair] == distance]
     for distance in GOAL_DISTANCES
@@ -71,23 +67,14 @@ def sample_example(rng: random.Random, split: str, index: int) -> Example | None
     distances = _compute_route_distances(roads)
     candidates = []
     for start, goal in ENDPOINTS_BY_DISTANCE[GOAL_DISTANCES[pair_index % len(GOAL_DISTANCES)]]:
-        if (
-            len(successors[start]) != 2
-            or not ROUTE_LENGTHS[0] <= distances[goal][start] <= ROUTE_LENGTHS[-1]
-        ):
+        if len(successors[start]) != 2 or distances[goal][start] not in ROUTE_LENGTHS:
             continue
         correct, wrong = sorted(successors[start], key=distances[goal].__getitem__)
-        greedy_margin = compute_euclidean_distance(wrong, goal) - compute_euclidean_distance(
-            correct, goal
-        )
         is_detour = distances[goal][correct] < distances[goal][wrong] < math.inf
         has_equal_out_degrees = len(successors[correct]) == len(successors[wrong])
-        if (
-            is_detour
-            and has_equal_out_degrees
-            and greedy_margin != 0
-            and (greedy_margin > 0) == is_greedy_correct
-        ):
+        greedy, other = (correct, wrong) if is_greedy_correct else (wrong, correct)
+        margin = compute_euclidean_distance(other, goal) - compute_euclidean_distance(greedy, goal)
+        if is_detour and has_equal_out_degrees and margin > 0:
             candidates.append((start, goal))
     if not candidates:
         return None

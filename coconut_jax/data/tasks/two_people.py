@@ -33,21 +33,11 @@ def sample_example(rng: random.Random, split: str, index: int) -> Example:
     chains = [[person, *itertools.islice(concepts, hops - 1)] for person in rng.sample(PEOPLE, 3)]
     shared_concepts = {pair: next(concepts) for pair in itertools.combinations(range(3), 2)}
     edges = [edge for chain in chains for edge in itertools.pairwise(chain)]
-    edges += [
-        (chains[person_index][-1], end)
-        for pair, end in shared_concepts.items()
-        for person_index in pair
-    ]
+    edges += [(chains[i][-1], end) for pair, end in shared_concepts.items() for i in pair]
     facts = [f"{'' if a in PEOPLE else 'Every '}{a} is a {b}." for a, b in edges]
-    (first_person, *first_concepts), (second_person, *second_concepts), answer = (
-        chains[0],
-        chains[1],
-        shared_concepts[0, 1],
-    )
-    steps = [
-        " and ".join(rng.sample(pair, 2)) + "."
-        for pair in zip(first_concepts, second_concepts, strict=True)
-    ]
+    (first_person, second_person), *concept_pairs = zip(chains[0], chains[1], strict=True)
+    steps = [" and ".join(rng.sample(pair, 2)) + "." for pair in concept_pairs]
+    answer = shared_concepts[0, 1]
     context = " ".join(rng.sample(facts, len(facts)))
     question = f"{context} Which concept are {first_person} and {second_person} both in?"
     return Example(question, (*steps, f"Both are a {answer}."), answer)

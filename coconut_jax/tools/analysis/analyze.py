@@ -33,7 +33,7 @@ from coconut_jax.tools.analysis import counterfactuals, evidence, search, sweeps
 from coconut_jax.tools.analysis.analyzed_run import AnalyzedRun
 from coconut_jax.tools.analysis.attention import FactAttention, measure_fact_attention
 from coconut_jax.tools.analysis.controls import InterventionEffect, ThoughtIntervention
-from coconut_jax.tools.analysis.figures import FIGURES
+from coconut_jax.tools.analysis.figures import FIGURES, draw_figures
 from coconut_jax.tools.analysis.hops import BranchCurve, collect_branch_curves
 from coconut_jax.tools.analysis.page import render_report
 
@@ -217,7 +217,7 @@ def _analyze_run(model: Model, questions: Questions, label: str) -> RunAnalysis:
 def _write_report(
     runs: list[RunAnalysis], output_directory: OutputDirectory, formats: Sequence[str]
 ) -> Analysis:
-    figures = {name: figure for name, draw in FIGURES.items() if (figure := draw(runs))}
+    figures = draw_figures(runs)
     result = Analysis(
         report=str(output_directory.path / "report.html"),
         figures={name: str(output_directory.path / f"figures/{name}.png") for name in figures},

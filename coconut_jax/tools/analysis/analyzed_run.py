@@ -51,9 +51,8 @@ class AnalyzedRun:
 
     @functools.cached_property
     def reasoner(self) -> Reasoner:
-        reasoner = self.model.create_reasoner(
-            batching=Batching(min_thought_count=self.max_thought_count)
-        )
+        batching = Batching(min_thought_count=self.max_thought_count)
+        reasoner = self.model.create_reasoner(batching=batching)
         return dataclasses.replace(reasoner, scorer=choose_scorer(self.dataset))
 
     @property
@@ -82,22 +81,19 @@ class AnalyzedRun:
         Returns None if the pretrained weights cannot be loaded, or have another architecture.
         """
         config, thinker = self.model.config, self.model.thinker
+        settings, tokenizer = config.settings, self.model.tokenizer
         try:
-            if config.settings.model:
-                backbone = load_backbone(
-                    config.settings.model, mean_markers=config.settings.mean_markers
-                )
+            if settings.model:
+                backbone = load_backbone(settings.model, mean_markers=settings.mean_markers)
             else:
                 architecture = remove_configuration(config.architecture)
-                backbone = scratch.sample_backbone(
-                    architecture, self.model.tokenizer, config.settings.seed
-                )
+                backbone = scratch.sample_backbone(architecture, tokenizer, settings.seed)
         except CoconutError:
             return None
-        backbone = configure_backbone(backbone, config.settings)
+        backbone = configure_backbone(backbone, settings)
         if backbone.architecture != config.architecture:
             return None
-        params = create_untrained_params(backbone, thinker, config.settings.seed)
+        params = create_untrained_params(backbone, thinker, settings.seed)
         return dataclasses.replace(self.reasoner, params=thinker.select_inference_params(params))
 
     @functools.cached_property

@@ -61,11 +61,10 @@ def score_pairs(run: AnalyzedRun) -> PairAccuracies | None:
         return None
     original_outcomes = [correct for _, correct in pairs]
     rewired_outcomes = run.reasoner.evaluate([example for example, _ in pairs]).outcomes
+    both_outcomes = [a and b for a, b in zip(original_outcomes, rewired_outcomes, strict=True)]
     return {
         "original": compute_accuracy(original_outcomes),
         "rewired": compute_accuracy(rewired_outcomes),
-        "both": compute_accuracy(
-            [a and b for a, b in zip(original_outcomes, rewired_outcomes, strict=True)]
-        ),
+        "both": compute_accuracy(both_outcomes),
         "without_a_pair": len(run.examples) - len(pairs),
     }

@@ -71,17 +71,16 @@ class SearchEvidence(TypedDict):
 def compute_evidence(run: AnalyzedRun) -> SearchEvidence:
     """Compares the node groups in each thought of `run`, with trained and untrained weights."""
     assert run.question_graphs
-    scores, untrained = compute_concept_scores(run.reasoner, run), run.create_untrained_reasoner()
+    scores = compute_concept_scores(run.reasoner, run)
     depths = choose_depths(run.question_graphs, scores, run.thoughts_per_step)
-    untrained_scores = compute_concept_scores(untrained, run) if untrained else None
+    untrained = None
+    if reasoner := run.create_untrained_reasoner():
+        untrained_scores = compute_concept_scores(reasoner, run)
+        untrained = compare_groups(run.question_graphs, untrained_scores, depths)
     return SearchEvidence(
         depths=depths,
         trained=compare_groups(run.question_graphs, scores, depths),
-        untrained=(
-            compare_groups(run.question_graphs, untrained_scores, depths)
-            if untrained_scores
-            else None
-        ),
+        untrained=untrained,
         untrained_label=run.untrained_label,
         drawing=_make_drawing(run.question_graphs, scores, depths),
     )
@@ -141,7 +140,7 @@ def compare_groups(
     `scores` is indexed by question and thought, and `depths` by thought. A question is excluded
     from the thoughts whose depth exceeds the length of its proof.
     """
-    results = []
+    results: list[ThoughtEvidence] = []
     for thought_index, depth in enumerate(depths):
         probabilities, aucs = collections.defaultdict(list), collections.defaultdict(list)
         for question_graph, question_scores in zip(question_graphs, scores, strict=True):
@@ -149,10 +148,8 @@ def compare_groups(
                 continue
             nodes = group_nodes(question_graph, depth)
             nodes["decoy"] = _list_decoys(question_graph, depth, nodes["unreachable"])
-            group_scores = {
-                name: np.array([question_scores[thought_index][n] for n in nodes[name]])
-                for name in nodes
-            }
+            thought_scores = question_scores[thought_index]
+            group_scores = {k: np.array([thought_scores[n] for n in nodes[k]]) for k in nodes}
             for name in filter(nodes.get, NODE_GROUPS):
                 probabilities[name].append(np.exp(group_scores[name]).mean())
             for name in filter(nodes.get, CONTROL_GROUPS if nodes["dead_end"] else ()):
@@ -163,10 +160,8 @@ def compare_groups(
                 ThoughtEvidence(
                     thought=thought_index + 1,
                     depth=depth,
-                    probability={
-                        name: _estimate_mean(values) for name, values in probabilities.items()
-                    },
-                    dead_ends_above={name: _estimate_mean(values) for name, values in aucs.items()},
+                    probability={name: _estimate_mean(x) for name, x in probabilities.items()},
+                    dead_ends_above={name: _estimate_mean(x) for name, x in aucs.items()},
                 )
             )
     return results

@@ -13,9 +13,9 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from coconut_jax.runtime.plotting import escape_label, get_series_style
-from coconut_jax.tools.analysis.evidence import NODE_GROUPS, FrontierDrawing
+from coconut_jax.tools.analysis.evidence import FrontierDrawing
+from coconut_jax.tools.analysis.verdict import RunMapping
 
-RunMapping = Mapping[str, Any]  # A `RunAnalysis`.
 EvidenceByThought = Sequence[Mapping[str, Any]]  # One `ThoughtEvidence` for each thought.
 NodePositions = dict[str, tuple[float, float]]
 
@@ -52,11 +52,10 @@ def _plot_group(
     axes: Axes, thoughts: EvidenceByThought, metric: str, name: str, **style: Any
 ) -> None:
     """Plots `metric` for the node group `name` against the thought number, with error bars."""
-    means = {row["thought"]: row[metric][name] for row in thoughts if name in row[metric]}
     means = {
-        thought: mean
-        for thought, mean in means.items()
-        if mean["questions"] >= MIN_PLOTTED_QUESTION_COUNT
+        row["thought"]: mean
+        for row in thoughts
+        if (mean := row[metric].get(name)) and mean["questions"] >= MIN_PLOTTED_QUESTION_COUNT
     }
     centers = np.array([mean["mean"] for mean in means.values()])
     bounds = np.array([mean["interval"] for mean in means.values()]).reshape(-1, 2).T
@@ -65,9 +64,7 @@ def _plot_group(
     axes.set_xlabel("thought")
 
 
-def draw_evidence(runs: Sequence[RunMapping]) -> Figure | None:
-    if not (runs := [run for run in runs if run["evidence"] and run["evidence"]["trained"]]):
-        return None
+def draw_evidence(runs: Sequence[RunMapping]) -> Figure:
     models = _list_models(runs)
     figure = Figure(figsize=(max(10, 3.3 * len(models)), 7), layout="constrained")
     figure.suptitle(
@@ -77,15 +74,9 @@ def draw_evidence(runs: Sequence[RunMapping]) -> Figure | None:
     upper, lower = figure.subfigures(2, squeeze=False)[:, 0]
     model_axes = upper.subplots(1, len(models), sharey=True, squeeze=False)[0]
     for axes, (label, thoughts) in zip(model_axes, models, strict=True):
-        for index, name in enumerate(NODE_GROUPS):
-            _plot_group(
-                axes,
-                thoughts,
-                "probability",
-                name,
-                label=NODE_GROUP_LABELS[name],
-                **get_series_style(index),
-            )
+        for index, (name, group_label) in enumerate(NODE_GROUP_LABELS.items()):
+            style = get_series_style(index)
+            _plot_group(axes, thoughts, "probability", name, label=group_label, **style)
         axes.set_title(label, fontsize=10)
         axes.set_yscale("log")
     model_axes[0].set_ylabel("mean probability of a node")
@@ -94,9 +85,8 @@ def draw_evidence(runs: Sequence[RunMapping]) -> Figure | None:
     control_axes = lower.subplots(1, len(CONTROL_GROUP_LABELS), sharey=True)
     for axes, (name, group_label) in zip(control_axes, CONTROL_GROUP_LABELS.items(), strict=True):
         for index, (label, thoughts) in enumerate(models):
-            _plot_group(
-                axes, thoughts, "dead_ends_above", name, label=label, **get_series_style(index + 3)
-            )
+            style = get_series_style(index + 3)
+            _plot_group(axes, thoughts, "dead_ends_above", name, label=label, **style)
         axes.axhline(0.5, color="0.85", linewidth=3, zorder=0, label="chance")
         axes.set_title(f"against {group_label}", fontsize=10)
     control_axes[0].set(
@@ -106,10 +96,8 @@ def draw_evidence(runs: Sequence[RunMapping]) -> Figure | None:
     return figure
 
 
-def draw_hops(runs: Sequence[RunMapping]) -> Figure | None:
+def draw_hops(runs: Sequence[RunMapping]) -> Figure:
     """Plots each branch's training loss. It drops when the model learns that many hops."""
-    if not (runs := [run for run in runs if run["hops"]]):
-        return None
     figure = Figure(figsize=(2 + 5 * len(runs), 4), layout="constrained")
     figure.suptitle("The loss of the next step, or of the answer, after each stage's thoughts")
     panels = figure.subplots(1, len(runs), sharey=True, squeeze=False)[0]
@@ -125,9 +113,7 @@ def draw_hops(runs: Sequence[RunMapping]) -> Figure | None:
     return figure
 
 
-def draw_frontier(runs: Sequence[RunMapping]) -> Figure | None:
-    if not (runs := [run for run in runs if run["evidence"]]):
-        return None
+def draw_frontier(runs: Sequence[RunMapping]) -> Figure:
     figure = Figure(figsize=(13, 0.5 + 3.9 * len(runs)), layout="constrained")
     for run, row in zip(runs, figure.subfigures(len(runs), squeeze=False)[:, 0], strict=True):
         drawing: FrontierDrawing = run["evidence"]["drawing"]
@@ -142,19 +128,9 @@ def draw_frontier(runs: Sequence[RunMapping]) -> Figure | None:
         row.colorbar(
             PROBABILITY_COLORS, ax=panels, label="probability", shrink=0.7, pad=0.01, aspect=30
         )
-    legend_handles = [
-        Line2D(
-            [],
-            [],
-            ls="",
-            marker="o",
-            ms=10,
-            mew=2,
-            mfc="white",
-            mec=OUTLINE_STYLES[name]["edgecolors"],
-        )
-        for name in NODE_GROUPS[:2]
-    ]
+    marker: dict[str, Any] = {"ls": "", "marker": "o", "ms": 10, "mew": 2, "mfc": "white"}
+    outline_colors = [OUTLINE_STYLES[name]["edgecolors"] for name in ("on_a_proof", "dead_end")]
+    legend_handles = [Line2D([], [], mec=color, **marker) for color in outline_colors]
     labels = ["at this depth, on a proof", "at this depth, a dead end: never a label (dashed)"]
     figure.legend(legend_handles, labels, loc="outside lower center", ncols=2, frameon=False)
     return figure
@@ -188,9 +164,7 @@ def _draw_graph(
             axes.annotate("", positions[child], positions[parent], arrowprops=arrow, zorder=1)
     for name, nodes in drawing["groups"][thought].items():
         if nodes:
-            fill_colors = PROBABILITY_COLORS.to_rgba(
-                np.array([probabilities[node] for node in nodes])
-            )
+            fill_colors = PROBABILITY_COLORS.to_rgba(np.array([probabilities[n] for n in nodes]))
             x, y = np.array([positions[node] for node in nodes]).T
             size = 90 if name == "unreachable" else 230
             axes.scatter(x, y, size, fill_colors, zorder=2, **OUTLINE_STYLES[name])

@@ -165,9 +165,8 @@ def compute_values_by_height(
                 heights[node] = 1 + reduce_heights((heights[c] for c in graph[node]), default=-1)
             ancestors = question_graph.compute_ancestor_distances(question_graph.correct_option)
             for node in nodes:
-                groups["right" if node in ancestors else "wrong", heights[node]].append(
-                    values[node]
-                )
+                name = "right" if node in ancestors else "wrong"
+                groups[name, heights[node]].append(values[node])
     return {
         name: [
             {
@@ -195,9 +194,8 @@ def _make_tree(
 
     for generation in nx.topological_generations(question_graph.graph):
         columns.append(sorted(generation, key=compute_preferred_y))
-        y_positions.update(
-            {node: (i + 0.5) / len(generation) for i, node in enumerate(columns[-1])}
-        )
+        for index, node in enumerate(columns[-1]):
+            y_positions[node] = (index + 0.5) / len(generation)
     roles = {
         question_graph.person: "asked about",
         question_graph.correct_option: "right option",

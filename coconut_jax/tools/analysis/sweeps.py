@@ -38,32 +38,13 @@ class ProofLengthResult(Accuracy):
 def sweep_thought_counts(run: AnalyzedRun) -> list[ThoughtCountResult]:
     """Evaluates `run` at each thought count from 0 to `run.max_thought_count`."""
     if not run.thought_count:
-        fractions = _compute_category_fractions(
-            run, run.baseline, allow_partial_path=run.reasoner.layout.dropped > 0
-        )
-        accuracy = compute_accuracy(run.baseline.outcomes)
-        return [
-            ThoughtCountResult(
-                thoughts=0,
-                trained="now",
-                generated_tokens=_count_generated_tokens(run, run.baseline),
-                **accuracy,
-                kinds=fractions,
-            )
-        ]
+        return [_summarize_evaluation(run, run.baseline, 0, "now", run.reasoner.layout.dropped > 0)]
     status_by_count = classify_thought_counts(run.model.config, run.model.checkpoint.stage)
     results = []
     for count in range(run.max_thought_count + 1):
         evaluation = run.reasoner.with_thoughts(count).evaluate(run.examples)
-        accuracy = compute_accuracy(evaluation.outcomes)
-        fractions = _compute_category_fractions(run, evaluation, allow_partial_path=count > 0)
         status = status_by_count.get(count, "never")
-        tokens = _count_generated_tokens(run, evaluation)
-        results.append(
-            ThoughtCountResult(
-                thoughts=count, trained=status, generated_tokens=tokens, **accuracy, kinds=fractions
-            )
-        )
+        results.append(_summarize_evaluation(run, evaluation, count, status, count > 0))
     return results
 
 
@@ -82,33 +63,26 @@ def classify_thought_counts(config: Config, stage: int) -> dict[int, str]:
     return statuses | dict.fromkeys(config.curriculum.list_thought_counts(stage), "now")
 
 
-def _count_generated_tokens(run: AnalyzedRun, evaluation: Evaluation) -> float:
-    """Returns the mean number of text tokens in a reply. `new_tokens` includes its thoughts."""
-    tokens_per_thought = run.reasoner.thinker.feeds_back
-    predictions = evaluation.predictions
-    return statistics.fmean(
-        p["new_tokens"] - tokens_per_thought * len(p["thoughts"]) for p in predictions
-    )
-
-
-def _compute_category_fractions(
-    run: AnalyzedRun, evaluation: Evaluation, allow_partial_path: bool
-) -> dict[str, float] | None:
-    """Returns the fraction of outputs in each category, or None if the questions have no graphs.
-
-    With `allow_partial_path`, a generated path need not start at the queried person.
-    """
-    if not run.question_graphs:
-        return None
-    counts = collections.Counter(
-        classify_output(
-            prediction["text"], prediction["correct"], question_graph, allow_partial_path
+def _summarize_evaluation(
+    run: AnalyzedRun, evaluation: Evaluation, thoughts: int, trained: str, allow_partial_path: bool
+) -> ThoughtCountResult:
+    """With `allow_partial_path`, a generated path need not start at the queried person."""
+    predictions, fractions = evaluation.predictions, None
+    if run.question_graphs:
+        counts = collections.Counter(
+            classify_output(prediction["text"], prediction["correct"], graph, allow_partial_path)
+            for prediction, graph in zip(predictions, run.question_graphs, strict=True)
         )
-        for prediction, question_graph in zip(
-            evaluation.predictions, run.question_graphs, strict=True
-        )
+        fractions = {name: counts[name] / len(predictions) for name in OUTPUT_CATEGORIES}
+    tokens_per_thought = run.reasoner.thinker.feeds_back  # `new_tokens` includes such thoughts.
+    text_lengths = [p["new_tokens"] - tokens_per_thought * len(p["thoughts"]) for p in predictions]
+    return ThoughtCountResult(
+        thoughts=thoughts,
+        trained=trained,
+        generated_tokens=statistics.fmean(text_lengths),
+        **compute_accuracy(evaluation.outcomes),
+        kinds=fractions,
     )
-    return {name: counts[name] / len(run.question_graphs) for name in OUTPUT_CATEGORIES}
 
 
 def sweep_proof_lengths(run: AnalyzedRun) -> list[ProofLengthResult]:
@@ -139,9 +113,8 @@ def sweep_proof_lengths(run: AnalyzedRun) -> list[ProofLengthResult]:
             continue
         results[steps] = make_result(steps, reasoner.evaluate(examples).outcomes, generated=True)
         if run.thought_count:
-            results[steps]["with_more_thoughts"] = compute_accuracy(
-                extended_reasoner.evaluate(examples).outcomes
-            )
+            outcomes = extended_reasoner.evaluate(examples).outcomes
+            results[steps]["with_more_thoughts"] = compute_accuracy(outcomes)
     return [results[steps] for steps in sorted(results)]
 
 

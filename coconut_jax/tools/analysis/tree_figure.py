@@ -12,9 +12,7 @@ from coconut_jax.runtime.plotting import escape_label
 MAX_PANEL_COUNT = 3  # One panel for each thought count, starting at 0.
 
 
-def draw_search_tree(runs: Sequence[Mapping[str, Any]]) -> Figure | None:
-    if not (runs := [run for run in runs if run["search"]]):
-        return None
+def draw_search_tree(runs: Sequence[Mapping[str, Any]]) -> Figure:
     trees = [run["search"]["trees"][0] for run in runs]
     width, height = (max(tree[key] for tree in trees) for key in ("columns", "rows"))
     panel_count = min(MAX_PANEL_COUNT, max(len(tree["values"]) for tree in trees))

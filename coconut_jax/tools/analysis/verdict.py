@@ -47,9 +47,8 @@ def _describe_controls(run: RunMapping) -> str:
     )
     if needs_thoughts and reads_thoughts:
         is_small_drop = min(-mean["difference"], -swapped["difference"]) < SMALL_ACCURACY_DROP
-        conclusion = "This model uses its thoughts" + (
-            ", but only a little" if is_small_drop else ""
-        )
+        qualifier = ", but only a little" if is_small_drop else ""
+        conclusion = f"This model uses its thoughts{qualifier}"
     elif reads_thoughts:
         conclusion = "This model reads its thoughts, but is not shown to need them"
     elif needs_thoughts:
@@ -76,11 +75,10 @@ def _describe_first_thought(run: RunMapping) -> list[str]:
 
 def _describe_accuracy(run: RunMapping) -> str:
     (low, high), shortcut = run["interval"], run["shortcuts"]
-    sentence = f"It scores {run['accuracy']:.1%} ({low:.1%} to {high:.1%})"
-    sentence += (
-        f" on {run['examples']:,} questions of {run['title']}, where the guessing baseline is "
+    sentence = (
+        f"It scores {run['accuracy']:.1%} ({low:.1%} to {high:.1%}) on {run['examples']:,} "
+        f"questions of {run['title']}, where the guessing baseline is {run['majority']:.1%}."
     )
-    sentence += f"{run['majority']:.1%}."
     if not shortcut:
         return sentence
     verb = "beats" if low > shortcut["accuracy"] else "does not clearly beat"
