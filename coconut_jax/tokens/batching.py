@@ -320,11 +320,8 @@ def pad_sequences(
 
 def _make_view(tokens: Sequence[Sequence[int]], shards: int, length: int, capacity: int) -> View:
     lengths = np.array(list(map(len, tokens)), np.int32)
-    return View(
-        pad_sequences(tokens, length),
-        lengths,
-        _find_span_indices(0, lengths, length, shards, capacity),
-    )
+    packed_indices = _find_span_indices(0, lengths, length, shards, capacity)
+    return View(pad_sequences(tokens, length), lengths, packed_indices)
 
 
 def _find_span_indices(

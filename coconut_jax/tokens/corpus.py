@@ -78,9 +78,8 @@ class Corpus:
         return len(self.example_starts) - 1
 
     def __getitem__(self, index: int) -> Encoded:
-        boundaries = self.segment_starts[
-            self.example_starts[index] : self.example_starts[index + 1] + 1
-        ].tolist()
+        first, last = self.example_starts[index], self.example_starts[index + 1]
+        boundaries = self.segment_starts[first : last + 1].tolist()
         question, *steps, answer = (
             self.tokens[start:end].tolist() for start, end in itertools.pairwise(boundaries)
         )
@@ -101,10 +100,8 @@ class Corpus:
     @property
     def reasoning_lengths(self) -> PerExample:
         """The number of tokens in all reasoning steps of each example."""
-        return (
-            self.segment_starts[self.example_starts[1:] - 1]
-            - self.segment_starts[self.example_starts[:-1] + 1]
-        )
+        answer_starts = self.segment_starts[self.example_starts[1:] - 1]
+        return answer_starts - self.segment_starts[self.example_starts[:-1] + 1]
 
     def compute_sizes(self, get_layout: LayoutFunction, levels: PerExample | int) -> Sizes:
         """Returns the sizes of each example's row under `get_layout(level, step_count)`."""
@@ -116,9 +113,8 @@ class Corpus:
 
         lengths = self._compute_lengths(get_layout, levels, get_sequences)
         row_fields = [lengths.pop(name) for name in ("prompt", "thoughts", "suffix", "target")]
-        return Sizes._make(
-            [*row_fields, {name.removeprefix("view "): x for name, x in lengths.items()}]
-        )
+        view_lengths = {name.removeprefix("view "): x for name, x in lengths.items()}
+        return Sizes._make([*row_fields, view_lengths])
 
     def compute_context_lengths(
         self, get_layout: LayoutFunction, levels: PerExample | int
@@ -128,9 +124,8 @@ class Corpus:
         def get_sequences(layout: Layout, row: Row) -> NamedSequences:
             return {str(index): tokens for index, tokens in enumerate(layout.sequences(row))}
 
-        return np.max(
-            list(self._compute_lengths(get_layout, levels, get_sequences).values()), axis=0
-        )
+        lengths = self._compute_lengths(get_layout, levels, get_sequences)
+        return np.max(list(lengths.values()), axis=0)
 
     def count_generated_tokens(
         self, get_layout: LayoutFunction, levels: PerExample | int

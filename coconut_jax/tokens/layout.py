@@ -146,18 +146,12 @@ def split_into_segments(example: Example) -> list[str]:
 
 def encode_examples(tokenizer: Tokenizer, examples: Sequence[Example]) -> Iterator[Encoded]:
     """Yields the token ids of each of `examples`."""
-    for start in range(0, len(examples), ENCODING_CHUNK_SIZE):
-        texts = [
-            split_into_segments(example)
-            for example in examples[start : start + ENCODING_CHUNK_SIZE]
-        ]
+    for texts in itertools.batched(map(split_into_segments, examples), ENCODING_CHUNK_SIZE):
         questions = tokenizer.encode([segments[0] for segments in texts], special_tokens=True)
-        other_segments = iter(
-            tokenizer.encode([segment for segments in texts for segment in segments[1:]])
-        )
+        other_ids = iter(tokenizer.encode([text for segments in texts for text in segments[1:]]))
         for question, segments in zip(questions, texts, strict=True):
-            steps = list(itertools.islice(other_segments, len(segments) - 2))
-            yield Encoded(question, steps, answer=[*next(other_segments), tokenizer.eos])
+            *steps, answer = itertools.islice(other_ids, len(segments) - 1)
+            yield Encoded(question, steps, answer=[*answer, tokenizer.eos])
 
 
 def require_fits_context(origin: str, length: int, context: int) -> None:

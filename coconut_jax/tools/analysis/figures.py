@@ -174,7 +174,7 @@ def draw_parallelism(run: RunMapping, *column: Axes) -> None:
             axes.set_axis_off()
             continue
         for index, (count, sums) in enumerate(level["best"].items()):
-            style = get_series_style(index) | {"markevery": (2 * int(count), 8)}
+            style: dict[str, Any] = get_series_style(index) | {"markevery": (2 * int(count), 8)}
             axes.plot(level["percentiles"], sums, label=f"best {count} of the frontier", **style)
         axes.set(xlabel="percentile of questions", ylim=(-0.03, 1.03))
         axes.set_ylabel(f"summed value\nafter {level['thoughts']} thought(s)")

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import transformers
+from torch.nn.utils.rnn import pad_sequence
 
 from coconut_jax.methods.settings import Settings
 from coconut_jax.runtime.errors import CoconutError
@@ -67,9 +68,8 @@ class Baseline:
             for name, parameter in float32_baseline.model.named_parameters()
             if parameter.grad is not None
         }
-        require_close(
-            "gradient norm", math.hypot(*norms.values()), reference["grad_norm"], rel_tol=0.005
-        )
+        total_norm = math.hypot(*norms.values())
+        require_close("gradient norm", total_norm, reference["grad_norm"], rel_tol=0.005)
         for name, expected in reference.get("grad_norms", {}).items():
             require_close(f"gradient norm of {name}", norms[name], expected, rel_tol=0.005)
         for expected in reference.get("adamw_losses", [])[1:]:
@@ -157,14 +157,9 @@ class Worker:
         model = transformers.AutoModelForCausalLM.from_pretrained(
             model_directory, dtype=getattr(torch, self._dtype)
         ).to(self._device)
-        max_length = max(len(row.prompt) for row in workload.rows)
-        tokens, mask = (
-            torch.tensor(
-                [[0] * (max_length - len(row.prompt)) + get_values(row) for row in workload.rows],
-                device=self._device,
-            )
-            for get_values in (lambda row: row.prompt, lambda row: [1] * len(row.prompt))
-        )
+        prompts = [torch.tensor(row.prompt, device=self._device) for row in workload.rows]
+        padded = pad_sequence(prompts, batch_first=True, padding_value=-1, padding_side="left")
+        tokens, mask = padded.clamp(min=0), (padded >= 0).long()
         lengths = dict.fromkeys(("min_new_tokens", "max_new_tokens"), workload.token_count)
         self._run_call = lambda _: model.generate(
             tokens, attention_mask=mask, do_sample=False, pad_token_id=0, **lengths

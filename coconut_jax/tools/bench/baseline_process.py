@@ -9,20 +9,20 @@ from typing import Any
 from coconut_jax.runtime import extras
 from coconut_jax.tools.bench.timer import summarize_durations
 
-CallBaseline = Callable[..., Any]  # Takes the name of a method of `baseline.Worker`, and keywords.
+CallBaseline = Callable[..., Any]  # Takes a method name of `baseline.Worker`, and its arguments.
 
 
 @contextlib.contextmanager
 def start_baseline_process() -> Iterator[CallBaseline]:
     spawn = multiprocessing.get_context("spawn")
     with extras.add_to_path("bench"), concurrent.futures.ProcessPoolExecutor(1, spawn) as pool:
-        yield lambda name, **arguments: pool.submit(_call_worker, name, **arguments).result()
+        yield lambda name, *arguments: pool.submit(_call_worker, name, *arguments).result()
 
 
-def _call_worker(name: str, **arguments: Any) -> Any:
+def _call_worker(name: str, *arguments: Any) -> Any:
     from coconut_jax.tools.bench import baseline  # noqa: PLC0415  PyTorch is optional.
 
-    return getattr(baseline.WORKER, name)(**arguments)
+    return getattr(baseline.WORKER, name)(*arguments)
 
 
 class BaselineTimer:
@@ -34,7 +34,7 @@ class BaselineTimer:
     """
 
     def __init__(
-        self, call_baseline: CallBaseline, warmup: int, repeats: int, setup: str, **arguments: Any
+        self, call_baseline: CallBaseline, warmup: int, repeats: int, setup: str, arguments: tuple
     ) -> None:
         self._call_baseline, self._setup, self._arguments = call_baseline, setup, arguments
         self._warmup, self._call_count = warmup, warmup + repeats
@@ -46,8 +46,8 @@ class BaselineTimer:
         if index < len(self._durations_ms):
             return
         if index == 0:
-            self._details = self._call_baseline(self._setup, **self._arguments)
-        self._durations_ms.append(self._call_baseline("time_call", index=index))
+            self._details = self._call_baseline(self._setup, *self._arguments)
+        self._durations_ms.append(self._call_baseline("time_call", index))
         if index == self._call_count - 1:
             self._details |= self._call_baseline("release_workload")
 

@@ -1,6 +1,5 @@
 """Times the CLI commands and the Python API end to end, on small and on large inputs."""
 
-import functools
 import json
 import os
 import random
@@ -10,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from etils import epath
 
@@ -37,31 +37,27 @@ def write_large_file(path: Path, count: int) -> None:
     with path.open("w", encoding="utf-8") as file:
         for _ in range(count):
             question = " ".join(rng.choices(words, k=rng.randint(20, 80)))
-            operand_pairs = [
-                divmod(rng.randrange(10_000), 100) for _ in range(rng.choice([1, 2, 2, 3, 3, 5]))
-            ]
+            step_count = rng.choice([1, 2, 2, 3, 3, 5])
+            operand_pairs = [divmod(rng.randrange(10_000), 100) for _ in range(step_count)]
             steps = [f"<<{a}*{b}={a * b}>>" for a, b in operand_pairs]
-            print(
-                json.dumps(
-                    {"question": f"{question}?", "steps": steps, "answer": operand_pairs[0][0]}
-                ),
-                file=file,
-            )
+            record = {"question": f"{question}?", "steps": steps, "answer": operand_pairs[0][0]}
+            print(json.dumps(record), file=file)
 
 
-def time_commands() -> dict[str, float]:
+def time_commands(params: Params) -> dict[str, float]:
     """Returns the duration in seconds of one call of each command, by description.
 
-    The commands run sequentially with the `tiny` preset, starting from empty caches.
+    The commands run sequentially with the `tiny` preset, starting from empty caches. The
+    last entry is the time to checkpoint `params`, the weights of GPT-2, with two optimizer moments.
     """
     seconds: dict[str, float] = {}
     examples = prosqa.generate(prosqa.sample_tiny, {"test": LARGE_QUESTION_COUNT})["test"]
     questions = [example.question for example in examples]
 
-    def time_call(name: str, function: Callable[[], object]) -> None:
+    def time_call(name: str, function: Callable[..., object], *arguments: object) -> None:
         log_message(f"Timing {name}.")
         start_time = time.perf_counter()
-        function()
+        function(*arguments)
         seconds[name] = time.perf_counter() - start_time
 
     with tempfile.TemporaryDirectory() as temporary_directory:
@@ -73,29 +69,22 @@ def time_commands() -> dict[str, float]:
 
         def time_command(name: str, *arguments: str) -> None:
             command_line = [sys.executable, "-m", "coconut_jax", *arguments]
-            time_call(name, lambda: _run_command(command_line, directory, environment))
+            time_call(name, _run_command, command_line, directory, environment)
 
         write_large_file(directory / "large.jsonl", LARGE_EXAMPLE_COUNT)
         one_update_flags = "--preset=tiny", "--max_steps=1", "--chain_thoughts=3"
         table_flags = "--methods=coconut_no_curriculum", "--workdir=.", *one_update_flags
         run_name = "prosqa-coconut_no_curriculum-tiny-seed0"
-        generate_flags = f"--workdir={run_name}", f"--question={questions[0]}"
+        run_flag, question_flag = f"--workdir={run_name}", f"--question={questions[0]}"
         time_command("--help", "train", "--help")
         time_command("table, to one update", "table", *table_flags)
         time_command("table, again", "table", *table_flags)
-        time_command("generate", "generate", *generate_flags)
-        time_command("generate, again", "generate", *generate_flags)
-        time_command("eval, 500 questions", "eval", f"--workdir={run_name}")
+        time_command("generate", "generate", run_flag, question_flag)
+        time_command("generate, again", "generate", run_flag, question_flag)
+        time_command("eval, 500 questions", "eval", run_flag)
         write_examples(directory / "many.jsonl", examples)
-        time_command(
-            f"eval, {LARGE_QUESTION_COUNT:,}",
-            "eval",
-            f"--workdir={run_name}",
-            "--dataset=many.jsonl",
-        )
-        time_command(
-            "analyze, 100 questions", "analyze", f"--workdir={run_name}", "--eval_examples=100"
-        )
+        time_command(f"eval, {LARGE_QUESTION_COUNT:,}", "eval", run_flag, "--dataset=many.jsonl")
+        time_command("analyze, 100 questions", "analyze", run_flag, "--eval_examples=100")
         for attempt in ("first", "again"):
             start_time, workdir = time.time(), directory / attempt
             large_file_flags = "--dataset=large.jsonl", f"--workdir={workdir}", "--eval_examples=4"
@@ -106,37 +95,32 @@ def time_commands() -> dict[str, float]:
             seconds[name] = (workdir / "metrics.jsonl").stat().st_mtime - start_time
 
         model = load(directory / run_name)
-        model.ask(questions)
-        time_call(f"ask, {len(questions):,} question(s), compiled", lambda: model.ask(questions))
-        for question_batch in (questions[:1], questions[:PROBE_QUESTION_COUNT]):
+
+        def time_method(name: str, inputs: Any, *arguments: object) -> None:
+            method = getattr(model, name)
+            method(inputs, *arguments)
+            time_call(f"{name}, {len(inputs):,} question(s), compiled", method, inputs, *arguments)
+
+        time_method("ask", questions)
+        for count in (1, PROBE_QUESTION_COUNT):
             # The untrained model's own replies are not words, and so have hundreds of tokens.
-            replies = [ANSWER_MARK + example.answer for example in examples[: len(question_batch)]]
-            calls: dict[str, Callable[[], object]] = {
-                name: functools.partial(getattr(model, name), question_batch, *arguments)
-                for name, arguments in (
-                    ("ask", ()),
-                    ("trace_activations", ()),
-                    ("compute_log_probs", (replies,)),
-                    ("compute_thought_gradients", (replies,)),
-                )
-            }
-            calls["compute_logits"] = functools.partial(
-                model.compute_logits, model.thoughts(question_batch)
-            )
-            for name, call in calls.items():
-                call()
-                time_call(f"{name}, {len(question_batch):,} question(s), compiled", call)
+            replies = [ANSWER_MARK + example.answer for example in examples[:count]]
+            time_method("ask", questions[:count])
+            time_method("trace_activations", questions[:count])
+            time_method("compute_log_probs", questions[:count], replies)
+            time_method("compute_thought_gradients", questions[:count], replies)
+            time_method("compute_logits", model.thoughts(questions[:count]))
+
+        params = sharding.shard_params(params)
+        state = TrainState(params, (params, params))
+        time_call("saving GPT-2 with its optimizer", _save_state, directory / "checkpoints", state)
     return seconds
 
 
-def time_saving(params: Params) -> float:
-    """Returns the seconds needed to write `params` and two optimizer moments to a checkpoint."""
-    sharded_params = sharding.shard_params(params)
-    with tempfile.TemporaryDirectory() as temporary_directory:
-        start_time, writer = time.perf_counter(), CheckpointWriter(epath.Path(temporary_directory))
-        writer.save(TrainState(sharded_params, (sharded_params, sharded_params)), Progress())
-        writer.close()
-        return time.perf_counter() - start_time
+def _save_state(directory: Path, state: TrainState) -> None:
+    writer = CheckpointWriter(epath.Path(directory))
+    writer.save(state, Progress())
+    writer.close()
 
 
 def _run_command(command_line: list[str], directory: Path, environment: dict[str, str]) -> None:

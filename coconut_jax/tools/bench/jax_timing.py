@@ -1,5 +1,6 @@
 """Times the JAX implementation, through the same code that `train` and `eval` run."""
 
+import functools
 import statistics
 import time
 from pathlib import Path
@@ -97,20 +98,10 @@ def time_decoding(
     model = factory.make_model(backbone.architecture, dtype)
     params = sharding.shard_params(backbone.params)
     stop_criteria = StopCriteria(tokens=(), limit=workload.token_count)
-    return time_calls(
-        lambda rows: map_rows(
-            decode,
-            model,
-            COCONUT,
-            stop_criteria,
-            params,
-            rows,
-            new_token_count=workload.token_count,
-        ),
-        [workload.rows] * (1 + repeats),
-        warmup=1,
-        before_call=before_call,
+    decode_rows = functools.partial(
+        map_rows, decode, model, COCONUT, stop_criteria, params, new_token_count=stop_criteria.limit
     )
+    return time_calls(decode_rows, [workload.rows] * (1 + repeats), 1, before_call)
 
 
 def time_generate(
@@ -124,12 +115,8 @@ def time_generate(
     generator = TextGenerator(backbone, dtype)
     options = GenerationOptions(StopCriteria(tokens=(), limit=workload.token_count))
     prompts = [row.prompt for row in workload.rows]
-    return time_calls(
-        lambda batch: generator.generate_tokens(batch, options),
-        [prompts] * (1 + repeats),
-        warmup=1,
-        before_call=before_call,
-    )
+    generate = functools.partial(generator.generate_tokens, options=options)
+    return time_calls(generate, [prompts] * (1 + repeats), 1, before_call)
 
 
 def compute_gradient_cosine(backbone: Backbone, rows: list[Row]) -> float:
@@ -137,9 +124,7 @@ def compute_gradient_cosine(backbone: Backbone, rows: list[Row]) -> float:
     gradients = []
     for dtype in ("bfloat16", "float32"):
         model = factory.make_model(backbone.architecture, dtype)
-        grads = compute_gradient(model, backbone.params, rows).grads
-        gradients.append(
-            np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(grads)], dtype=float)
-        )
+        leaves = jax.tree.leaves(compute_gradient(model, backbone.params, rows).grads)
+        gradients.append(np.concatenate([np.ravel(leaf) for leaf in leaves], dtype=float))
     a, b = gradients
     return float(a @ b / np.linalg.norm(a) / np.linalg.norm(b))

@@ -2,12 +2,12 @@
 
 import contextlib
 import dataclasses
-import functools
 import importlib.util
 import os
 import tempfile
 import time
 from collections.abc import Callable, Mapping
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -27,6 +27,7 @@ from coconut_jax.tools.bench.timer import BeforeCall
 from coconut_jax.tools.bench.workloads import DecodingWorkload, Workload
 from coconut_jax.training.presets import resolve_settings
 
+PROSQA_STAGES = {"prosqa_first": 0, "prosqa_last": 6}
 THOUGHT_COUNTS = (6, 60)
 SUCCESSOR_METHODS = ("codi", "pccot", "sim_cot")
 CHAT_MODEL, CHAT_BATCH_SIZE = "HuggingFaceTB/SmolLM2-135M-Instruct", 16
@@ -40,7 +41,7 @@ class TimingTask(NamedTuple):
     time_jax: Callable[[BeforeCall], dict[str, Any]]
     warmup: int
     baseline_setup: str  # A method of `baseline.Worker`.
-    baseline_arguments: dict[str, Any]
+    baseline_arguments: tuple[Any, ...]
 
 
 @public_api
@@ -92,21 +93,17 @@ def benchmark(
         backbone = load_backbone(settings.model)
         if (family := backbone.architecture.family) != "gpt2":
             raise CoconutError(f"The benchmark is for GPT-2, and {model} is a {family} model.")
-        get_prosqa_loader = functools.cache(
-            lambda: workloads.make_prosqa_loader(settings, backbone.tokenizer, examples)
+        tokenizer = backbone.tokenizer
+        get_prosqa_loader = cache(
+            lambda: workloads.make_prosqa_loader(settings, tokenizer, examples)
         )
-        workload_factories: dict[str, Callable[[], Workload]] = {
-            "prosqa_first": lambda: Workload(get_prosqa_loader(), 0),
-            "prosqa_last": lambda: Workload(get_prosqa_loader(), 6),
-            "gsm8k_last": lambda: workloads.make_gsm8k_workload(
-                settings, backbone.tokenizer, examples
-            ),
-        }
         training = {
-            name: make_workload()
-            for name, make_workload in workload_factories.items()
+            name: Workload(get_prosqa_loader(), stage)
+            for name, stage in PROSQA_STAGES.items()
             if name in selected_parts
         }
+        if "gsm8k_last" in selected_parts:
+            training["gsm8k_last"] = workloads.make_gsm8k_workload(settings, tokenizer, examples)
         methods = ("coconut", "cot") if "decode" in selected_parts else ()
         decoding = {
             method: workloads.make_decoding_workload(get_prosqa_loader(), method, question_count)
@@ -118,40 +115,30 @@ def benchmark(
         runner = BenchmarkRunner(
             settings.dtype, warmup, repeats, has_baseline, try_compile, profile
         )
-        training_timings, decoding_timings = runner.time_workloads(
-            backbone, settings.model, training, decoding
-        )
+        timings = runner.time_workloads(backbone, settings.model, training, decoding)
+        decoding_timings = {name: timings.pop(name) for name in decoding}
         for preset in (name for name in ("tiny", "small") if name in selected_parts):
-            training_timings |= runner.time_scratch_model(preset, preset, "coconut", examples)
-        jax_only_runner = dataclasses.replace(runner, has_baseline=False)
+            timings |= runner.time_scratch_model(preset, preset, "coconut", examples)
+        jax_runner = dataclasses.replace(runner, has_baseline=False)
         for method in SUCCESSOR_METHODS if "methods" in selected_parts else ():
-            training_timings |= jax_only_runner.time_scratch_model(
-                f"tiny_{method}", "tiny", method, examples
-            )
+            timings |= jax_runner.time_scratch_model(f"tiny_{method}", "tiny", method, examples)
         if "generate" in selected_parts:
             decoding_timings["generate"] = runner.time_generate()
         rl_timing = runner.time_rl(backbone, settings) if RL_PART in selected_parts else None
         if "thoughts" in selected_parts:
-            training_timings |= jax_only_runner.time_workloads(
-                backbone,
-                settings.model,
-                _make_thought_count_workloads(settings, backbone, examples),
-            )[0]
+            by_thought_count = _make_thought_count_workloads(settings, backbone, examples)
+            timings |= jax_runner.time_workloads(backbone, settings.model, by_thought_count, {})
         ceiling = jax_timing.measure_ceiling_tflops(settings.dtype)
-        for timing in training_timings.values():
+        for timing in timings.values():
             timing["ceiling_fraction"] = 1000 * timing["useful_tflop"] / timing["ms"] / ceiling
         cosine, command_seconds = None, {}
         if "precision" in selected_parts:
-            cosine = jax_timing.compute_gradient_cosine(
-                backbone, workload_factories["prosqa_last"]().take_batches(1)[0]
-            )
+            (rows,) = Workload(get_prosqa_loader(), PROSQA_STAGES["prosqa_last"]).take_batches(1)
+            cosine = jax_timing.compute_gradient_cosine(backbone, rows)
         if "commands" in selected_parts:
-            command_seconds = commands.time_commands()
-            command_seconds["saving GPT-2 with its optimizer"] = commands.time_saving(
-                backbone.params
-            )
+            command_seconds = commands.time_commands(backbone.params)
 
-    last_stage_timing = training_timings.get("prosqa_last", {})
+    last_stage_timing = timings.get("prosqa_last", {})
     return {
         "step_ms": last_stage_timing.get("ms"),
         "baseline_step_ms": (last_stage_timing.get("baseline") or {}).get("ms"),
@@ -160,7 +147,7 @@ def benchmark(
         "device": machine.kind,
         **{name: getattr(settings, name) for name in ("model", "dtype", "batch_size")},
         "ceiling_tflops": ceiling,
-        "training": training_timings,
+        "training": timings,
         "decoding": decoding_timings,
         RL_PART: rl_timing,
         "commands": command_seconds,
@@ -189,56 +176,32 @@ class BenchmarkRunner:
         backbone: Backbone,
         model: str,
         training: Mapping[str, Workload],
-        decoding: Mapping[str, DecodingWorkload] | None = None,
-    ) -> tuple[Timings, Timings]:
+        decoding: Mapping[str, DecodingWorkload],
+    ) -> Timings:
         """Returns the timings of the `training` and of the `decoding` workloads, by name.
 
         `model` is the name or path from which the baseline loads the weights of `backbone`.
         """
-        warmup, repeats, decoding, tasks = self.warmup, self.repeats, decoding or {}, {}
+        warmup, repeats, tasks = self.warmup, self.repeats, {}
         for name, workload in training.items():
-            trace_directory = Path("runs", "bench-profile", name) if self.profile else None
-            tasks[name] = TimingTask(
-                functools.partial(
-                    jax_timing.time_training, backbone, workload, warmup, repeats, trace_directory
-                ),
-                warmup,
-                "prepare_training",
-                {
-                    "batches": workload.take_batches(warmup + repeats),
-                    "try_compile": self.try_compile,
-                },
-            )
+            trace = Path("runs", "bench-profile", name) if self.profile else None
+            time_jax = partial(jax_timing.time_training, backbone, workload, warmup, repeats, trace)
+            arguments = workload.take_batches(warmup + repeats), self.try_compile
+            tasks[name] = TimingTask(time_jax, warmup, "prepare_training", arguments)
         for name, questions in decoding.items():
-            tasks[name] = TimingTask(
-                functools.partial(
-                    jax_timing.time_decoding, backbone, self.dtype, questions, repeats
-                ),
-                1,
-                "prepare_decoding",
-                {"workload": questions},
-            )
+            time_jax = partial(jax_timing.time_decoding, backbone, self.dtype, questions, repeats)
+            tasks[name] = TimingTask(time_jax, 1, "prepare_decoding", (questions,))
         timings = self._run_tasks(tasks, (backbone, model))
-        return (
-            {name: _compare_timings(*timings[name]) for name in training},
-            {name: _compare_decoding_timings(*timings[name], decoding[name]) for name in decoding},
-        )
+        return timings | {name: _add_throughput(timings[name], decoding[name]) for name in decoding}
 
     def time_rl(self, backbone: Backbone, settings: Settings) -> dict[str, Any]:
         assert settings.model
         batch_count = self.warmup + self.repeats
         workload = rl.make_workload(settings, backbone.tokenizer, batch_count)
-        task = TimingTask(
-            functools.partial(rl.time_iterations, backbone, workload, self.warmup, self.repeats),
-            self.warmup,
-            "prepare_rl",
-            {
-                "batches": workload.take_batches(batch_count),
-                "settings": workload.loader.curriculum.settings,
-            },
-        )
-        timings = self._run_tasks({RL_PART: task}, (backbone, settings.model))
-        return _compare_timings(*timings[RL_PART])
+        time_jax = partial(rl.time_iterations, backbone, workload, self.warmup, self.repeats)
+        arguments = workload.take_batches(batch_count), workload.loader.curriculum.settings
+        task = TimingTask(time_jax, self.warmup, "prepare_rl", arguments)
+        return self._run_tasks({RL_PART: task}, (backbone, settings.model))[RL_PART]
 
     def time_scratch_model(self, name: str, preset: str, method: str, examples: int) -> Timings:
         """Times `method` on an untrained model of `preset`, and returns the timing under `name`."""
@@ -246,43 +209,34 @@ class BenchmarkRunner:
         longer_runner = dataclasses.replace(self, warmup=5, repeats=30)
         with tempfile.TemporaryDirectory() as model_directory:
             save_backbone(Path(model_directory), backbone)
-            return longer_runner.time_workloads(backbone, model_directory, {name: workload})[0]
+            return longer_runner.time_workloads(backbone, model_directory, {name: workload}, {})
 
     def time_generate(self) -> dict[str, Any]:
         """Times the decoder of `prompt` against the `generate` of transformers."""
-        workload, backbone = (
-            workloads.make_chat_workload(CHAT_BATCH_SIZE),
-            load_backbone(CHAT_MODEL),
-        )
-        task = TimingTask(
-            functools.partial(
-                jax_timing.time_generate, backbone, self.dtype, workload, self.repeats
-            ),
-            1,
-            "prepare_generate",
-            {"model_directory": locate_model(CHAT_MODEL), "workload": workload},
-        )
-        return _compare_decoding_timings(*self._run_tasks({"generate": task})["generate"], workload)
+        workload = workloads.make_chat_workload(CHAT_BATCH_SIZE)
+        backbone = load_backbone(CHAT_MODEL)
+        time_jax = partial(jax_timing.time_generate, backbone, self.dtype, workload, self.repeats)
+        task = TimingTask(time_jax, 1, "prepare_generate", (locate_model(CHAT_MODEL), workload))
+        return _add_throughput(self._run_tasks({"generate": task})["generate"], workload)
 
     def _run_tasks(
         self, tasks: Mapping[str, TimingTask], model: tuple[Backbone, str] | None = None
-    ) -> dict[str, tuple[Any, Any]]:
-        """Returns JAX's timing of each task, and the baseline's or None.
+    ) -> Timings:
+        """Returns JAX's timing of each task, with the baseline's or None, and the speedup over it.
 
         The baseline first loads `model`, a backbone and its name, and must pass its parity cases.
         """
-        timings: dict[str, tuple[Any, Any]] = {}
-        timers, on_cpu = {}, devices.get_machine().platform == "cpu"
+        timings, timers, on_cpu = {}, {}, devices.get_machine().platform == "cpu"
         with contextlib.ExitStack() as process:
             if self.has_baseline and tasks:
                 log_message("Loading and checking the PyTorch baseline.")
                 call_baseline = process.enter_context(start_baseline_process())
-                call_baseline("configure", device="cpu" if on_cpu else "cuda", dtype=self.dtype)
+                call_baseline("configure", "cpu" if on_cpu else "cuda", self.dtype)
                 if model:
                     cases = parity.make_cases(model[1], model[0])
-                    call_baseline("load_model", model_directory=locate_model(model[1]), cases=cases)
+                    call_baseline("load_model", locate_model(model[1]), cases)
                 timers = {
-                    name: BaselineTimer(call_baseline, warmup, self.repeats, setup, **arguments)
+                    name: BaselineTimer(call_baseline, warmup, self.repeats, setup, arguments)
                     for name, (_, warmup, setup, arguments) in tasks.items()
                 }
             if not on_cpu:
@@ -291,10 +245,11 @@ class BenchmarkRunner:
                 process.close()
             for name, task in tasks.items():
                 log_message(f"Timing {name}.")
-                if timer := timers.get(name):
-                    timings[name] = task.time_jax(timer.run_call), timer.finish()
-                else:
-                    timings[name] = task.time_jax(None), None
+                timer = timers.get(name)
+                timing = task.time_jax(timer.run_call if timer else None)
+                baseline = timer.finish() if timer else None
+                speedup = baseline["ms"] / timing["ms"] if baseline else None
+                timings[name] = timing | {"baseline": baseline, "speedup": speedup}
         return timings
 
 
@@ -314,21 +269,11 @@ def _make_thought_count_workloads(
     }
 
 
-def _compare_decoding_timings(
-    timing: Any, baseline: Any, workload: DecodingWorkload
-) -> dict[str, Any]:
-    """Returns `_compare_timings` with the throughput and the size of `workload` added."""
-    count = len(workload.rows)
-    timings = (
-        entry and entry | {"examples_per_second": 1000 * count / entry["ms"]}
-        for entry in (timing, baseline)
-    )
-    return _compare_timings(*timings) | {"questions": count, "tokens": workload.token_count}
-
-
-def _compare_timings(timing: Any, baseline: Any) -> dict[str, Any]:
-    """Returns `timing` with the `baseline` timing, which may be None, and the speedup over it."""
-    return {**timing, "baseline": baseline, "speedup": baseline and baseline["ms"] / timing["ms"]}
+def _add_throughput(timing: dict[str, Any], workload: DecodingWorkload) -> dict[str, Any]:
+    """Adds the size of `workload` to `timing`, and the throughput of each implementation."""
+    for entry in filter(None, (timing, timing["baseline"])):
+        entry["examples_per_second"] = 1000 * len(workload.rows) / entry["ms"]
+    return timing | {"questions": len(workload.rows), "tokens": workload.token_count}
 
 
 def _can_run_baseline(platform: str) -> bool:

@@ -54,9 +54,8 @@ def make_cases(model: str, backbone: Backbone) -> list[ParityCase]:
         return reference_cases
 
     def compute_case(rows: list[Row]) -> ParityCase:
-        loss, _, grads, *_ = compute_gradient(
-            Transformer(backbone.architecture), backbone.params, rows
-        )
+        transformer = Transformer(backbone.architecture)
+        loss, _, grads, *_ = compute_gradient(transformer, backbone.params, rows)
         return ParityCase(rows, {"loss": float(loss), "grad_norm": float(optax.tree.norm(grads))})
 
     return [compute_case(case.rows) for case in reference_cases]

@@ -20,14 +20,6 @@ from coconut_jax.tokens.layout import Row
 from coconut_jax.tokens.tokenizer import Tokenizer
 
 
-def _get_cache_argument(body: torch.nn.Module) -> str:
-    """Returns the name of the KV cache parameter of `body.forward`.
-
-    The name differs between models, and between versions of transformers 5.
-    """
-    return "cache" if "cache" in inspect.signature(body.forward).parameters else "past_key_values"
-
-
 class TorchCoconut(torch.nn.Module):
     """Coconut on the Hugging Face model that is saved in `model_directory`."""
 
@@ -42,15 +34,16 @@ class TorchCoconut(torch.nn.Module):
         tokenizer = Tokenizer.load(model_directory)
         model.resize_token_embeddings(max(len(tokenizer), config.vocab_size), mean_resizing=False)
         self.body, self.head = model.base_model, model.lm_head
-        self.cache_argument = _get_cache_argument(self.body)
+        # The name of the KV cache parameter depends on the model and the version of transformers.
+        parameters = inspect.signature(self.body.forward).parameters
+        self.cache_argument = "cache" if "cache" in parameters else "past_key_values"
         self.embed = model.get_input_embeddings()
         for table in (self.embed.weight.data, self.head.weight.data):
             table[list(tokenizer.added_ids)] = table[tokenizer.encode(["<<"])[0][0]].clone()
 
     def to_device(self, values: Sequence[int] | np.ndarray) -> Tensor:
-        return torch.as_tensor(values, dtype=torch.long).to(
-            self.head.weight.device, non_blocking=True
-        )
+        device = self.head.weight.device
+        return torch.as_tensor(values, dtype=torch.long).to(device, non_blocking=True)
 
     def pad_to_tensor(self, sequences: Sequence[list[int]]) -> Int[Tensor, "batch length"]:
         return self.to_device(pad_sequences(sequences, max(map(len, sequences))))
@@ -86,22 +79,18 @@ class TorchCoconut(torch.nn.Module):
         Returns the KV cache and each row's last hidden state, which is its last thought. That
         thought is fed to the model together with the text, in `KeyValueState.forward_text`.
         """
-        prompt, lengths = (
-            self.pad_to_tensor([row.prompt for row in rows]),
-            self.to_device([len(row.prompt) for row in rows]),
-        )
+        prompt = self.pad_to_tensor([row.prompt for row in rows])
+        lengths = self.to_device([len(row.prompt) for row in rows])
         cache = transformers.DynamicCache()
         output = self.body(prompt, use_cache=True, **{self.cache_argument: cache})
-        last_hidden = output.last_hidden_state[
-            torch.arange(len(rows), device=prompt.device), lengths - 1
-        ]
+        row_indices = torch.arange(len(rows), device=prompt.device)
+        last_hidden = output.last_hidden_state[row_indices, lengths - 1]
         mask = torch.arange(prompt.shape[1], device=prompt.device) < lengths[:, None]
         state = KeyValueState(self, cache, mask, rows)
         for thought_index in range(1, state.max_thought_count):
             thought_mask = (state.thought_counts > thought_index)[:, None]
-            last_hidden = torch.where(
-                thought_mask, state.forward(last_hidden[:, None], thought_mask)[:, 0], last_hidden
-            )
+            next_hidden = state.forward(last_hidden[:, None], thought_mask)[:, 0]
+            last_hidden = torch.where(thought_mask, next_hidden, last_hidden)
         return state, last_hidden
 
 
@@ -118,9 +107,7 @@ class KeyValueState:
         self.body, self.cache_argument = model.body, model.cache_argument
         self.cache, self.mask = cache, mask
         self.max_thought_count = max(row.thoughts for row in rows)
-        self.thought_counts = torch.tensor([row.thoughts for row in rows]).to(
-            mask.device, non_blocking=True
-        )
+        self.thought_counts = model.to_device([row.thoughts for row in rows])
 
     def forward(
         self,
@@ -150,7 +137,6 @@ class KeyValueState:
         """Returns the hidden states of `text`. In rows with thoughts, `last_hidden` precedes it."""
         if not self.max_thought_count:
             return self.forward(text)
-        mask = torch.cat(
-            [(self.thought_counts > 0)[:, None], self.mask.new_ones(text.shape[:2])], 1
-        )
+        has_thoughts = (self.thought_counts > 0)[:, None]
+        mask = torch.cat([has_thoughts, self.mask.new_ones(text.shape[:2])], 1)
         return self.forward(torch.cat([last_hidden[:, None], text], 1), mask)[:, 1:]

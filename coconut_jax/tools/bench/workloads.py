@@ -88,10 +88,7 @@ def make_scratch_workload(
         convolution_width=0,
     )
     backbone = create_backbone(settings, examples)
-    loader = EpochLoader.create(
-        Corpus.from_examples(backbone.tokenizer, examples),
-        settings,
-    )
+    loader = EpochLoader.create(Corpus.from_examples(backbone.tokenizer, examples), settings)
     return backbone, Workload(loader, loader.curriculum.last_stage)
 
 
@@ -110,9 +107,8 @@ def make_decoding_workload(
     corpus, curriculum = loader.corpus, EpochLoader.create(loader.corpus, settings).curriculum
     layout = curriculum.get_evaluation_layout(curriculum.last_stage)
     rows = [layout.build_row(corpus.tokenizer, corpus[i]) for i in range(len(corpus))]
-    return DecodingWorkload(
-        rows[:question_count], round(np.mean([len(row.target) for row in rows]))
-    )
+    token_count = round(np.mean([len(row.target) for row in rows]))
+    return DecodingWorkload(rows[:question_count], token_count)
 
 
 def count_useful_flops(architecture: Architecture, rows: Sequence[Row]) -> int:

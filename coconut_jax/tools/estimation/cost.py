@@ -50,20 +50,16 @@ def estimate_program_cost(program: Program, gpu: GpuSpec) -> Cost:
             opcode = instruction.opcode
             if opcode == "while":
                 trip_count = _get_trip_count(instruction)
-                body = sum_costs(program.computations[instruction.get_callee("body")])
+                body = sum_costs(program.get_callee(instruction))
                 yield Cost(
                     trip_count * body.seconds, trip_count * body.kernels, trip_count * body.bytes
                 )
-            elif opcode == "call":
-                yield sum_costs(program.computations[instruction.get_callee("to_apply")])
-            elif opcode == "async-start":
-                yield sum_costs(program.computations[instruction.get_callee("calls")])
+            elif opcode in ("call", "async-start"):
+                yield sum_costs(program.get_callee(instruction))
             elif opcode == "conditional":
                 raise CoconutError("The step has a conditional, so its time cannot be estimated.")
             elif opcode == "fusion":
-                yield _estimate_fusion_cost(
-                    program.computations[instruction.get_callee("calls")], gpu
-                )
+                yield _estimate_fusion_cost(program.get_callee(instruction), gpu)
             elif opcode not in NO_KERNEL_OPCODES and not opcode.endswith("-done"):
                 yield _estimate_unfused_cost(instruction, gpu)
 
@@ -99,10 +95,9 @@ def _estimate_unfused_cost(instruction: Instruction, gpu: GpuSpec) -> Cost:
             written_bytes -= read_bytes  # The result tuple includes the operands.
         sent_bytes = passes * max(read_bytes, written_bytes)
         seconds = sent_bytes / (BANDWIDTH_EFFICIENCY * gpu.link_gb_per_second * 1e9)
-        return _estimate_kernel_cost(gpu, seconds, read_bytes + written_bytes)
-    return _estimate_kernel_cost(
-        gpu, _estimate_matmul_seconds(instruction, gpu), read_bytes + written_bytes
-    )
+    else:
+        seconds = _estimate_matmul_seconds(instruction, gpu)
+    return _estimate_kernel_cost(gpu, seconds, read_bytes + written_bytes)
 
 
 def _estimate_fusion_cost(body: Computation, gpu: GpuSpec) -> Cost:

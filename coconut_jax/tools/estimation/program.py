@@ -11,6 +11,7 @@ INSTRUCTION = re.compile(
     r"\((?P<operands>[^()]*)\)(?P<attributes>.*)"
 )
 ARRAY = re.compile(r"([a-z]\w*)\[([\d,]*)\]")
+CALLEE = re.compile(r" (?:body|calls|to_apply)=%([\w.-]+)")
 REFERENCE = re.compile(r"%([\w.-]+)")
 
 
@@ -36,10 +37,6 @@ class Instruction:
     def bytes(self) -> int:
         return sum(result.bytes for result in self.results)
 
-    def get_callee(self, role: str) -> str:
-        """Returns the name of the computation in the `role` "body", "calls" or "to_apply"."""
-        return REFERENCE.findall(self.attributes.partition(f" {role}=")[2])[0]
-
     def find_integers(self, pattern: str) -> list[int] | None:
         """Returns the integers in the first group of `pattern`, if it matches the attributes."""
         match = re.search(pattern, self.attributes)
@@ -52,6 +49,10 @@ Computation = list[Instruction]  # In the order of execution.
 class Program(NamedTuple):
     entry: Computation
     computations: dict[str, Computation]
+
+    def get_callee(self, caller: Instruction) -> Computation:
+        """Returns the body of `caller`, which is a loop, a call or a fusion."""
+        return self.computations[CALLEE.findall(caller.attributes)[0]]
 
 
 def read_program(text: str) -> Program:

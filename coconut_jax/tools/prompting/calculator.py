@@ -32,9 +32,7 @@ def evaluate_program(program: str) -> str:
     """
     names: dict[str, Fraction] = {}
     evaluator = simpleeval.SimpleEval(OPERATORS, functions={}, names=names)
-    allowed_nodes = {
-        node_type: evaluator.nodes[node_type] for node_type in (ast.Name, ast.BinOp, ast.UnaryOp)
-    }
+    allowed_nodes = {node: evaluator.nodes[node] for node in (ast.Name, ast.BinOp, ast.UnaryOp)}
     evaluator.nodes, value, printed = allowed_nodes | {ast.Constant: _read_constant}, None, None
     try:
         for statement in ast.parse(program if len(program) <= MAX_CHARACTERS else "").body:
@@ -45,9 +43,7 @@ def evaluate_program(program: str) -> str:
                     expression = ast.BinOp(target, operation, expression)
                     value = names[name] = evaluator.eval(program, expression)
                 case ast.Expr(ast.Call(ast.Name("print"), [*_, last_argument])):
-                    if not isinstance(
-                        last_argument, ast.JoinedStr
-                    ):  # An f-string has no numeric value.
+                    if not isinstance(last_argument, ast.JoinedStr):  # An f-string is no number.
                         printed = evaluator.eval(program, last_argument)
                 case ast.Expr(ast.Name() as expression):
                     printed = evaluator.eval(program, expression)

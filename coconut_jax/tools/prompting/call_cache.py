@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import json
 from collections.abc import Sequence
 
@@ -42,14 +43,13 @@ class CallCache:
         groups = collections.defaultdict(list)
         for call in dict.fromkeys(c for c in calls if _make_call_key(c) not in self._completions):
             groups[call._replace(request="", reply_prefix="")].append(call)
-        with create_progress_bar(
-            "prompting", sum(map(len, groups.values())), "call", delay=5
-        ) as bar:
+        call_count = sum(map(len, groups.values()))
+        with create_progress_bar("prompting", call_count, "call", delay=5) as bar:
             for template, group in groups.items():
                 batch_size = 2 ** (max(MAX_TEXTS_PER_SAVE // template.samples, 1).bit_length() - 1)
-                for start in range(0, len(group), batch_size):
-                    self._complete_and_save(group[start : start + batch_size])
-                    bar.update(len(group[start : start + batch_size]))
+                for batch in itertools.batched(group, batch_size):
+                    self._complete_and_save(batch)
+                    bar.update(len(batch))
         return [self._completions[_make_call_key(call)] for call in calls]
 
     def _complete_and_save(self, calls: Sequence[Call]) -> None:

@@ -96,11 +96,8 @@ class TextGenerator:
         tokenizer, call = self.tokenizer, calls[0]
         prompts = list(map(self._tokenize, calls))
         stops = chat.get_stop_strings(tokenizer, call)
-        fitting_indices = [
-            i
-            for i, p in enumerate(prompts)
-            if len(p) + call.limit <= self.model.architecture.context
-        ]
+        max_prompt_length = self.model.architecture.context - call.limit
+        fitting_indices = [i for i, p in enumerate(prompts) if len(p) <= max_prompt_length]
         completions = [Completion([], 0, len(prompt), 0.0) for prompt in prompts]
         if not fitting_indices:
             return completions
@@ -120,17 +117,9 @@ class TextGenerator:
             [prompts[i] for i in fitting_indices], options, stops, few_shot_tokens
         )
         for i, samples in zip(fitting_indices, generated, strict=True):
-            texts = [
-                tokenizer.decode(t for t in row if t not in (-1, *self._end_tokens))
-                for row in samples
-            ]
-            texts = [
-                text[: min([text.find(s) for s in stops if s in text], default=None)]
-                for text in texts
-            ]
-            completions[i] = Completion(
-                texts, int((samples >= 0).sum()), len(prompts[i]), seconds / len(fitting_indices)
-            )
+            texts = [self._decode_text(tokens, stops) for tokens in samples]
+            token_count, mean_seconds = int((samples >= 0).sum()), seconds / len(fitting_indices)
+            completions[i] = Completion(texts, token_count, len(prompts[i]), mean_seconds)
         return completions
 
     def generate_tokens(
@@ -170,6 +159,10 @@ class TextGenerator:
             batching=batching,
         )
 
+    def _decode_text(self, tokens: Int[np.ndarray, " limit"], stops: tuple[str, ...]) -> str:
+        text = self.tokenizer.decode(t for t in tokens if t not in (-1, *self._end_tokens))
+        return text[: min([text.find(stop) for stop in stops if stop in text], default=None)]
+
     def _prefill_prefix(self, tokens: list[int]) -> Cache:
         length = -(-len(tokens) // PREFIX_BLOCK_SIZE) * PREFIX_BLOCK_SIZE
         prompt = make_prompt([Row([*tokens, 0], 0, [], [])], Shape(length, 0, 0, length, 0))
@@ -201,31 +194,24 @@ def _generate_samples(
     caches = (shared_inputs.prefix_cache, cache) if shared_inputs.prefix_cache else (cache,)
 
     def generate_sample(sample_index: Array) -> Int[Array, "batch limit"]:
-        def choose_token(logits: Logits, decode_state: DecodeState) -> Choice:
+        def choose_token(logits: Logits, state: DecodeState) -> Choice:
             choice, stop_state = Choice(logits.argmax(-1)), jnp.ones_like(position)
-            rng_keys = fold_in(fold_in(seeds, sample_index), decode_state.length)
+            rng_keys = fold_in(fold_in(seeds, sample_index), state.length)
             if options.soft_thinking:
                 choice = choose_soft_token(
-                    model,
-                    options.soft_thinking,
-                    options.end_mark,
-                    logits,
-                    decode_state.carry,
-                    rng_keys,
+                    model, options.soft_thinking, options.end_mark, logits, state.carry, rng_keys
                 )
             token = choice.tokens
             if options.temperature:
                 top_logits, top_tokens = jax.lax.top_k(logits, TOP_K)
-                sampled_indices = sample_tokens(
-                    top_logits, jnp.full(len(top_logits), options.temperature), rng_keys
-                )
+                temperatures = jnp.full(len(logits), options.temperature)
+                sampled_indices = sample_tokens(top_logits, temperatures, rng_keys)
                 token = jnp.take_along_axis(top_tokens, sampled_indices[:, None], axis=1)[:, 0]
             # A stop string spans at most as many tokens as it has characters.
             for offset in range(options.max_stop_length, 0, -1):
-                next_state = shared_inputs.stop_table[
-                    stop_state, decode_state.tokens[:, decode_state.length - offset]
-                ]
-                stop_state = jnp.where(offset <= decode_state.length, next_state, stop_state)
+                past_token = state.tokens[:, state.length - offset]
+                next_state = shared_inputs.stop_table[stop_state, past_token]
+                stop_state = jnp.where(offset <= state.length, next_state, stop_state)
             return choice._replace(tokens=jnp.where(stop_state == chat.STOPPED_STATE, -1, token))
 
         return generate_tokens(

@@ -5,6 +5,7 @@ Each method returns a `Dialogue` about one question. Its function name is its `-
 
 import collections
 import dataclasses
+import functools
 import re
 import textwrap
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ ANSWER_PHRASE = "The answer is"
 REASONING_CUE = "I will work through it one step at a time."
 SAMPLING_TEMPERATURE = 0.7
 NUMBER_TOKEN_LIMIT = 16  # The token limit of a numeric answer.
+SHORT_TOKEN_LIMIT = 64  # The token limit of a plan, or of a part of a solution.
 CANDIDATE_COUNT, VOTE_COUNT = 5, 5  # At each level of `tree_of_thoughts`.
 MAX_REFINEMENT_ROUNDS = 4  # For `self_refine`.
 MAX_SUBQUESTIONS = 5  # For `least_to_most`.
@@ -58,12 +60,9 @@ def _complete_answer_phrase(task: PromptingTask, call: Call) -> Dialogue:
 
 def _ask_for_answer(task: PromptingTask, call: Call, reply: str) -> Dialogue:
     """Makes an answer call, which appends `ANSWER_PHRASE` to the model's `reply` to `call`."""
-    reasoning = call.reply_prefix + (
-        truncate_at_next_question(reply, task.example.question).rstrip() or reply
-    )
-    return _complete_answer_phrase(
-        task, call._replace(reply_prefix=f"{reasoning}\n{ANSWER_PHRASE}")
-    )
+    reasoning = truncate_at_next_question(reply, task.example.question).rstrip() or reply
+    reply_prefix = f"{call.reply_prefix}{reasoning}\n{ANSWER_PHRASE}"
+    return _complete_answer_phrase(task, call._replace(reply_prefix=reply_prefix))
 
 
 def is_answer_call(call: Call) -> bool:
@@ -73,6 +72,10 @@ def is_answer_call(call: Call) -> bool:
 def _read_answer(task: PromptingTask, call: Call, reply: str) -> Dialogue:
     """Returns the answer that `reply` marks, or else makes an answer call."""
     return extract_answer(reply, task.example) or (yield from _ask_for_answer(task, call, reply))
+
+
+def _enable_sampling(call: Call, samples: int = 1) -> Call:
+    return call._replace(samples=samples, temperature=SAMPLING_TEMPERATURE)
 
 
 def _vote_on_replies(
@@ -105,66 +108,37 @@ def few_shot_cot(task: PromptingTask, question: str) -> Dialogue:
 
 
 def self_consistency(task: PromptingTask, question: str) -> Dialogue:
-    call = task.make_few_shot_call(question)
-    return _vote_on_replies(
-        task, call._replace(samples=task.samples, temperature=SAMPLING_TEMPERATURE)
-    )
+    return _vote_on_replies(task, _enable_sampling(task.make_few_shot_call(question), task.samples))
 
 
 def self_ask(task: PromptingTask, question: str) -> Dialogue:
-    def format_reply(exemplar: Exemplar) -> str:
-        pairs = [
-            f"Ask: {subproblem.question}\nFind: {subproblem.sentence}"
-            for subproblem in exemplar.subproblems
-        ]
-        return "\n".join(
-            ["Smaller questions will help: yes", *pairs, f"{ANSWER_PHRASE} {exemplar.answer}"]
-        )
-
-    call = Call(
-        question,
-        _make_few_shot_pairs(format_reply),
-        reply_prefix="Smaller questions will help:",
-        limit=task.max_new_tokens,
-    )
-    return _vote_on_replies(task, call)
+    cue, few_shot_pairs = "Smaller questions will help:", []
+    for exemplar in EXEMPLARS:
+        lines = [f"Ask: {part.question}\nFind: {part.sentence}" for part in exemplar.subproblems]
+        reply = "\n".join([f"{cue} yes", *lines, f"{ANSWER_PHRASE} {exemplar.answer}"])
+        few_shot_pairs.append((exemplar.question, reply))
+    return _vote_on_replies(task, Call(question, tuple(few_shot_pairs), cue, task.max_new_tokens))
 
 
 def least_to_most(task: PromptingTask, question: str) -> Dialogue:
+    make_call = functools.partial(Call, limit=SHORT_TOKEN_LIMIT, stops=("\n\n",))
     format_request = "{}\nList the questions to answer first, easiest first.".format
     decompositions = [
         (format_request(e.question), "\n".join(f"- {p.question}" for p in e.subproblems[:-1]))
         for e in EXEMPLARS
     ]
-    (listing,) = yield Call(
-        format_request(question),
-        tuple(decompositions),
-        reply_prefix="-",
-        limit=4 * NUMBER_TOKEN_LIMIT,
-        stops=("\n\n",),
-    )
-    subquestions = list(dict.fromkeys(re.findall(r"^- *(.+\?)", f"-{listing}", re.MULTILINE)))[
-        :MAX_SUBQUESTIONS
-    ]
+    (listing,) = yield make_call(format_request(question), tuple(decompositions), reply_prefix="-")
+    subquestions = list(dict.fromkeys(re.findall(r"^- *(.+\?)", f"-{listing}", re.MULTILINE)))
+    last_sentence = re.split(r"(?<=[.!?])\s+", question)[-1]
 
     few_shot_pairs = []
-    for exemplar in EXEMPLARS:
-        first, last = exemplar.subproblems
-        few_shot_pairs.append((f"{exemplar.question}\nNow: {first.question}", first.sentence))
-        second_request = (
-            f"{exemplar.question}\n{first.question} {first.sentence}\nNow: {last.question}"
-        )
-        few_shot_pairs.append(
-            (second_request, f"{last.sentence} {ANSWER_PHRASE} {exemplar.answer}")
-        )
+    for problem, (first, last), answer in EXEMPLARS:
+        few_shot_pairs.append((f"{problem}\nNow: {first.question}", first.sentence))
+        second_request = f"{problem}\n{first.question} {first.sentence}\nNow: {last.question}"
+        few_shot_pairs.append((second_request, f"{last.sentence} {ANSWER_PHRASE} {answer}"))
     context = question
-    for subquestion in (*subquestions, _get_last_sentence(question)):
-        call = Call(
-            f"{context}\nNow: {subquestion}",
-            tuple(few_shot_pairs),
-            limit=4 * NUMBER_TOKEN_LIMIT,
-            stops=("\n\n",),
-        )
+    for subquestion in (*subquestions[:MAX_SUBQUESTIONS], last_sentence):
+        call = make_call(f"{context}\nNow: {subquestion}", tuple(few_shot_pairs))
         (text,) = yield call
         context += f"\n{subquestion} {text.strip()}"
     return (yield from _read_answer(task, call, text))
@@ -181,35 +155,20 @@ def _make_program_call(task: PromptingTask, question: str) -> Call:
         (format_request(exemplar.question), _format_code_block(_format_program(exemplar)))
         for exemplar in EXEMPLARS
     )
-    return Call(
-        format_request(question),
-        few_shot_pairs,
-        reply_prefix="```python\n",
-        stops=("```",),
-        limit=task.max_new_tokens,
-    )
+    request = format_request(question)
+    return Call(request, few_shot_pairs, "```python\n", task.max_new_tokens, stops=("```",))
 
 
 def tree_of_thoughts(task: PromptingTask, question: str) -> Dialogue:
     """Searches two levels with a beam width of 1: a plan, and then a solution that follows it."""
     request = f"{question}\nSay in one sentence how you would solve this."
-    plans = yield Call(
-        request,
-        limit=4 * NUMBER_TOKEN_LIMIT,
-        samples=CANDIDATE_COUNT,
-        temperature=SAMPLING_TEMPERATURE,
-    )
+    plans = yield _enable_sampling(Call(request, limit=SHORT_TOKEN_LIMIT), CANDIDATE_COUNT)
     plan = yield from _select_by_vote(question, "plan", plans)
     request = (
         f"{question}\nFollow this plan: {plan}\n"
         f'Be brief, and end with "{ANSWER_PHRASE}" and the answer.'
     )
-    solutions = yield Call(
-        request,
-        limit=task.max_new_tokens,
-        samples=CANDIDATE_COUNT,
-        temperature=SAMPLING_TEMPERATURE,
-    )
+    solutions = yield _enable_sampling(Call(request, limit=task.max_new_tokens), CANDIDATE_COUNT)
     solution = yield from _select_by_vote(question, "solution", solutions)
     return (yield from _read_answer(task, Call(request), solution))
 
@@ -221,13 +180,8 @@ def _select_by_vote(question: str, candidate_type: str, candidates: Sequence[str
     """
     choices = [f"Choice {number}: {text.strip()}" for number, text in enumerate(candidates, 1)]
     request = "\n\n".join([question, *choices, f"Which choice is the best {candidate_type}?"])
-    texts = yield Call(
-        request,
-        reply_prefix="The best is Choice",
-        limit=4,
-        samples=VOTE_COUNT,
-        temperature=SAMPLING_TEMPERATURE,
-    )
+    call = Call(request, reply_prefix="The best is Choice", limit=4)
+    texts = yield _enable_sampling(call, VOTE_COUNT)
     votes = collections.Counter(
         int(vote[1]) for text in texts if (vote := re.match(r"\s*(\d+)", text))
     )
@@ -243,31 +197,19 @@ def self_refine(task: PromptingTask, question: str) -> Dialogue:
         if not is_correct:
             review = f"It stops before the last step. It is wrong.\n{_format_code_block(program)}"
             program = f"answer = {exemplar.subproblems[0].code.partition('= ')[2]}\n"
-        few_shot_pairs.append(
-            (format_request(exemplar.question, _format_code_block(program)), review)
-        )
+        request = format_request(exemplar.question, _format_code_block(program))
+        few_shot_pairs.append((request, review))
 
     (program,) = yield _make_program_call(task, question)
     for _ in range(MAX_REFINEMENT_ROUNDS):
-        (review,) = yield Call(
-            format_request(question, _format_code_block(program)),
-            tuple(few_shot_pairs),
-            limit=task.max_new_tokens,
-            temperature=SAMPLING_TEMPERATURE,
-        )
+        request = format_request(question, _format_code_block(program))
+        call = Call(request, tuple(few_shot_pairs), limit=task.max_new_tokens)
+        (review,) = yield _enable_sampling(call)
         rewritten = re.search(r"```(?:python)?\n(.*?)```", review, re.DOTALL)
         if "It is right" in review or not rewritten or rewritten[1] == program:
             break
         program = rewritten[1]
     return evaluate_program(textwrap.dedent(program))
-
-
-def _make_few_shot_pairs(format_reply: Callable[[Exemplar], str]) -> tuple[tuple[str, str], ...]:
-    return tuple((exemplar.question, format_reply(exemplar)) for exemplar in EXEMPLARS)
-
-
-def _get_last_sentence(question: str) -> str:
-    return re.split(r"(?<=[.!?])\s+", question)[-1]
 
 
 def _format_program(exemplar: Exemplar) -> str:

@@ -42,7 +42,7 @@ def test_useful_flops_of_gpt2_are_about_six_per_parameter_and_token():
 def test_speedup_ceiling_fraction_and_throughput_for_known_timings(tmp_path, monkeypatch):
     calls = []
 
-    def call_baseline(name, **arguments):
+    def call_baseline(name, *arguments):
         calls.append(name)
         is_decoding = "prepare_decoding" in calls
         return (4000 if is_decoding else 1000) if name == "time_call" else {}
