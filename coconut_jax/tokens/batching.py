@@ -225,9 +225,8 @@ def compute_updates_shape(
 
     An update is a list of row indices into `sizes`.
     """
-    padded_updates = np.pad(
-        updates, [(0, 0), (0, partition.size - updates.shape[1])], constant_values=-1
-    )
+    padding = [(0, 0), (0, partition.size - updates.shape[1])]
+    padded_updates = np.pad(updates, padding, constant_values=-1)
     if partition.rows < partition.size:  # Within one shard, the order of the rows has no effect.
         order = _balance_rows(sizes.take(padded_updates).prompt, partition)
         padded_updates = np.take_along_axis(padded_updates, order, axis=1)

@@ -3,6 +3,7 @@
 A number is written as space-separated digits, least significant first.
 """
 
+import functools
 import itertools
 import random
 import re
@@ -57,30 +58,23 @@ def generate(
     rng, numbers = random.Random(seed), range(10 ** (digits - 1), 10**digits)
     pair_count = (numbers.stop - numbers.start) ** 2
     pairs = {"test": [parse_operands(example, digits) for example in test]}
-    split_by_pair = {frozenset(pair): "test" for pair in pairs["test"]}
+    pair_splits = {frozenset(pair): "test" for pair in pairs["test"]}
 
     def sample_pairs() -> Iterator[tuple[int, int]]:
         """Yields distinct operand pairs in random order."""
         if pair_count <= 4 * sum(sizes.values()):
             yield from rng.sample([(a, b) for a in numbers for b in numbers], pair_count)
             return
-        seen = set()
+        seen, sample_operand = set(), functools.partial(rng.randrange, numbers.start, numbers.stop)
         while True:
-            pair = (
-                rng.randrange(numbers.start, numbers.stop),
-                rng.randrange(numbers.start, numbers.stop),
-            )
+            pair = sample_operand(), sample_operand()
             if pair not in seen:
                 seen.add(pair)
                 yield pair
 
-    pair_stream = sample_pairs()
+    stream = sample_pairs()
     for split in ("test", "validation", "train"):
-        available_pairs = (
-            pair
-            for pair in pair_stream
-            if split_by_pair.setdefault(frozenset(pair), split) == split
-        )
+        unused_pairs = (p for p in stream if pair_splits.setdefault(frozenset(p), split) == split)
         size = sizes[split] if split == "train" else min(sizes[split], pair_count // 20)
-        pairs[split] = pairs.get(split) or list(itertools.islice(available_pairs, size))
+        pairs[split] = pairs.get(split) or list(itertools.islice(unused_pairs, size))
     return {split: [build_example(a, b, digits) for a, b in pairs[split]] for split in sizes}

@@ -135,9 +135,7 @@ def read_gsm8k(split: str, fetch: Fetch, options: DataOptions) -> list[Example]:
             return tuple(EQUATION.sub("", line) for line in lines)
         return tuple(EQUATION.findall("\n".join(lines)))
 
-    return [
-        dataclasses.replace(example, steps=convert_steps(example.steps)) for example in examples
-    ]
+    return [dataclasses.replace(e, steps=convert_steps(e.steps)) for e in examples]
 
 
 def _read_gsm8k_aug_file(path: Path) -> list[Example]:
@@ -149,9 +147,8 @@ def _read_gsm8k_aug_file(path: Path) -> list[Example]:
     for line_number, line in enumerate(path.read_text(encoding="utf-8").rstrip().split("\n"), 1):
         question, rest, *_ = line.split("||")
         steps, answer = rest.partition("##")[0].split(), line.rpartition("##")[2].strip()
-        examples.append(
-            Example(question.strip(), tuple(steps), answer, None, f"{path}, line {line_number}")
-        )
+        origin = f"{path}, line {line_number}"
+        examples.append(Example(question.strip(), tuple(steps), answer, None, origin))
     return examples
 
 

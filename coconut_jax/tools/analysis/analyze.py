@@ -115,12 +115,11 @@ def analyze(
     labels = _choose_labels(run_directories)
     other_names = [run.path.name for run in run_directories[1:]]
     default_output = run_directories[0].path / "-with-".join(["analysis", *other_names])
-    output_directory = _prepare_output_directory(
-        storage.resolve_path(output or default_output), formats
-    )
-    questions = _select_shared_questions(
-        run_directories, data, split, DataOptions.from_flags(options)
-    ).take_first(eval_examples)
+    output_path = storage.resolve_path(output or default_output)
+    output_directory = _prepare_output_directory(output_path, formats)
+    data_options = DataOptions.from_flags(options)
+    questions = _select_shared_questions(run_directories, data, split, data_options)
+    questions = questions.take_first(eval_examples)
     runs = []
     for run, label in zip(run_directories, labels, strict=True):
         model = load(str(run.path))

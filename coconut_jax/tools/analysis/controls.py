@@ -88,9 +88,8 @@ class ThoughtIntervention:
         mask = positions < self._counts[:, None]
         if thought_index is not None:
             mask &= positions == thought_index
-        replies = self._reasoner.generate_replies(
-            self._prompts, Patch(mask, vectors.astype(np.float32))
-        )
+        patch = Patch(mask, vectors.astype(np.float32))
+        replies = self._reasoner.generate_replies(self._prompts, patch)
         after, before = self._reasoner.score_replies(run.examples, *replies), run.baseline
         pairs = zip(before.predictions, after.predictions, strict=True)
         return InterventionEffect(

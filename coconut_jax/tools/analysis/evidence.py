@@ -176,16 +176,11 @@ def compute_concept_scores(reasoner: Reasoner, run: AnalyzedRun) -> list[list[Co
     prefix = "" if is_terse(run.examples) else "Every"
     concepts_by_question = [question_graph.concepts for question_graph in run.question_graphs]
     names = sorted({name for concepts in concepts_by_question for name in concepts})
-    prefix_tokens, *encoded = reasoner.tokenizer.encode(
-        [prefix, *(f"{prefix} {name}".lstrip() for name in names)]
-    )
-    first_tokens = {
-        name: tokens[len(prefix_tokens)] for name, tokens in zip(names, encoded, strict=True)
-    }
-    concept_tokens = pad_sequences(
-        [[first_tokens[name] for name in concepts] for concepts in concepts_by_question],
-        max(map(len, concepts_by_question)),
-    )
+    texts = [f"{prefix} {name}".lstrip() for name in names]
+    prefix_ids, *encoded = reasoner.tokenizer.encode([prefix, *texts])
+    first_tokens = {name: ids[len(prefix_ids)] for name, ids in zip(names, encoded, strict=True)}
+    token_lists = [[first_tokens[name] for name in concepts] for concepts in concepts_by_question]
+    concept_tokens = pad_sequences(token_lists, max(map(len, token_lists)))
     rows = reasoner.encode_prompts(run.examples).rows
     scores = reasoner.map_rows(_compute_log_probabilities, None, rows, concept_tokens).arrays
     thought_count = reasoner.layout.thoughts  # A batch may be padded to more thoughts.
@@ -217,15 +212,9 @@ def _count_proof_hops(question_graph: QuestionGraph) -> int:
     return distances.get(question_graph.correct_option, 0)
 
 
-def _list_decoys(
-    question_graph: QuestionGraph, depth: int, unreachable: Sequence[str]
-) -> list[str]:
+def _list_decoys(graph: QuestionGraph, depth: int, unreachable: Sequence[str]) -> list[str]:
     """Returns the nodes of `unreachable` that are at `depth` from another person."""
-    at_depth = {
-        node
-        for person in question_graph.people
-        for node in list_nodes_at_depth(question_graph, person, depth)
-    }
+    at_depth = {n for person in graph.people for n in list_nodes_at_depth(graph, person, depth)}
     return [node for node in unreachable if node in at_depth]
 
 
@@ -253,11 +242,9 @@ def _make_drawing(
     drawn_depths = depths[first_index:][:DRAWN_THOUGHT_COUNT]
 
     def rate_graph(index: int) -> tuple[bool, int]:
-        candidate = question_graphs[index]
-        dead_end_depth_count = sum(
-            bool(group_nodes(candidate, depth)["dead_end"]) for depth in drawn_depths[:-1]
-        )
-        return _count_proof_hops(candidate) == drawn_depths[-1], dead_end_depth_count
+        graph = question_graphs[index]
+        has_dead_ends = [bool(group_nodes(graph, depth)["dead_end"]) for depth in drawn_depths[:-1]]
+        return _count_proof_hops(graph) == drawn_depths[-1], sum(has_dead_ends)
 
     best_index = max(range(len(question_graphs)), key=rate_graph)
     question_graph = question_graphs[best_index]

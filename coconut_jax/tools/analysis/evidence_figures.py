@@ -67,10 +67,8 @@ def _plot_group(
 def draw_evidence(runs: Sequence[RunMapping]) -> Figure:
     models = _list_models(runs)
     figure = Figure(figsize=(max(10, 3.3 * len(models)), 7), layout="constrained")
-    figure.suptitle(
-        f"Nodes decoded from each thought in {escape_label(runs[0]['title'])}, with 95% intervals",
-        fontsize=11,
-    )
+    title = f"Nodes decoded from each thought in {runs[0]['title']}, with 95% intervals"
+    figure.suptitle(escape_label(title), fontsize=11)
     upper, lower = figure.subfigures(2, squeeze=False)[:, 0]
     model_axes = upper.subplots(1, len(models), sharey=True, squeeze=False)[0]
     for axes, (label, thoughts) in zip(model_axes, models, strict=True):
@@ -119,9 +117,8 @@ def draw_frontier(runs: Sequence[RunMapping]) -> Figure:
         drawing: FrontierDrawing = run["evidence"]["drawing"]
         positions, (first, second) = _compute_node_positions(drawing), drawing["options"]
         question = f"Is {drawing['person']} a {first} or {second}?"
-        row.suptitle(
-            escape_label(f"{run['label']}, preset {run['preset']}, on {run['title']}: {question}")
-        )
+        title = f"{run['label']}, preset {run['preset']}, on {run['title']}: {question}"
+        row.suptitle(escape_label(title))
         panels = row.subplots(1, len(drawing["groups"]), squeeze=False)[0]
         for thought, axes in enumerate(panels):
             _draw_graph(axes, drawing, positions, thought)
@@ -174,7 +171,6 @@ def _draw_graph(
         style: dict[str, Any] = {"ha": "center", "va": "top", "fontsize": 8, "weight": weight}
         axes.annotate(node, positions[node], (0, -10), textcoords="offset points", **style)
     axes.text(0.5, -0.2, "unreachable, without their edges", ha="center", va="top", fontsize=8)
-    axes.set(
-        xlim=(-0.13, 1.15), ylim=(-0.28, 1), title=f"thought {drawing['first_thought'] + thought}"
-    )
+    axes.set_title(f"thought {drawing['first_thought'] + thought}")
+    axes.set(xlim=(-0.13, 1.15), ylim=(-0.28, 1))
     axes.set_axis_off()

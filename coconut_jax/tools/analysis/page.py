@@ -24,6 +24,5 @@ def render_report(analysis: Mapping[str, Any], images: dict[str, bytes]) -> str:
         }
         for run in analysis["runs"]
     ]
-    return environment.get_template("report.html").render(
-        analysis, images=encoded, explorer=explorer
-    )
+    template = environment.get_template("report.html")
+    return template.render(analysis, images=encoded, explorer=explorer)

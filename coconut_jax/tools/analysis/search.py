@@ -107,10 +107,8 @@ def analyze_search(
         for n in range(run.thought_count + 1)
     ]
     depths, early_counts = list_frontier_depths(run, thought_depths, terse)
-    frontiers = {
-        n: [compute_frontier(question_graph, depths[n]) for question_graph in question_graphs]
-        for n in early_counts
-    }
+    frontiers = {n: [compute_frontier(g, depths[n]) for g in question_graphs] for n in early_counts}
+    levels = [(question_graphs, frontiers[n], values[n]) for n in early_counts]
     return {
         "terse": terse,
         "parallelism": [
@@ -118,10 +116,8 @@ def analyze_search(
             for n in early_counts
         ],
         "height": {
-            name: compute_values_by_height(
-                [(question_graphs, frontiers[n], values[n]) for n in early_counts], reduce_heights
-            )
-            for name, reduce_heights in (("shortest", min), ("longest", max))
+            "shortest": compute_values_by_height(levels, min),
+            "longest": compute_values_by_height(levels, max),
         },
         "trees": [
             _make_tree(question_graph, [by_question[i] for by_question in values], depths)
@@ -211,8 +207,6 @@ def _make_tree(
         },
         "edges": [list(edge) for edge in question_graph.graph.edges],
         "exclusions": [list(pair) for pair in question_graph.exclusions],
-        "values": [
-            {node: round(value, 4) for node, value in node_values.items()} for node_values in values
-        ],
+        "values": [{node: round(value, 4) for node, value in row.items()} for row in values],
         "frontiers": [compute_frontier(question_graph, depth) for depth in depths],
     }

@@ -1,6 +1,6 @@
 """Draws the first question's search tree. `report.js` draws the tree of any selected question."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from matplotlib import colormaps
@@ -8,11 +8,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from coconut_jax.runtime.plotting import escape_label
+from coconut_jax.tools.analysis.verdict import RunMapping
 
 MAX_PANEL_COUNT = 3  # One panel for each thought count, starting at 0.
 
 
-def draw_search_tree(runs: Sequence[Mapping[str, Any]]) -> Figure:
+def draw_search_tree(runs: Sequence[RunMapping]) -> Figure:
     trees = [run["search"]["trees"][0] for run in runs]
     width, height = (max(tree[key] for tree in trees) for key in ("columns", "rows"))
     panel_count = min(MAX_PANEL_COUNT, max(len(tree["values"]) for tree in trees))
@@ -37,20 +38,13 @@ def _draw_tree(axes: Axes, tree: dict[str, Any], thought_count: int) -> None:
     for name, node in tree["nodes"].items():
         value = values.get(name, 0)
         lines = [f"{name} {value:.2f}" if name in values else name, node["role"]]
-        boxes[name] = axes.text(
-            node["column"],
-            node["height"],
-            "\n".join(filter(None, lines)),
-            color="white" if value > 0.55 else "black",
-            fontsize=8,
-            ha="center",
-            va="center",
-            bbox={
-                "boxstyle": "round",
-                "facecolor": colormaps["Blues"](value) if name in values else "white",
-                "linewidth": 2 if name in tree["frontiers"][thought_count] else 0.5,
-            },
-        )
+        fill = colormaps["Blues"](value) if name in values else "white"
+        border_width = 2 if name in tree["frontiers"][thought_count] else 0.5
+        style: dict[str, Any] = {"fontsize": 8, "ha": "center", "va": "center"}
+        style["color"] = "white" if value > 0.55 else "black"
+        style["bbox"] = {"boxstyle": "round", "facecolor": fill, "linewidth": border_width}
+        text = "\n".join(filter(None, lines))
+        boxes[name] = axes.text(node["column"], node["height"], text, **style)
     for edge_type, line_style in ("edges", "-"), ("exclusions", "--"):
         for start, end in ((boxes[a], boxes[b]) for a, b in tree[edge_type]):
             patches = {"patchA": start.get_bbox_patch(), "patchB": end.get_bbox_patch()}

@@ -34,6 +34,9 @@ COLLECTIVE_PASSES = {
     "all-to-all": 1,
     "collective-permute": 1,
 }
+# Patterns for an instruction's attributes.
+ATTENTION_SCORES_SHAPE = r'"intermediate_tensor_shape":.*?"dimensions":\s*\[([^]]*)'
+CONTRACTING_AXES = r'lhs_contracting_dim(?:s=\{|ensions":\s*\[)([^]}]*)'
 
 
 class Cost(NamedTuple):
@@ -87,9 +90,7 @@ def _estimate_unfused_cost(instruction: Instruction, gpu: GpuSpec) -> Cost:
     """Returns the cost of an `instruction` outside any fusion, which is a kernel of its own."""
     read_bytes = sum(operand.bytes for operand in instruction.operands)
     # A library call's workspace appears as an extra result of type s8 or u8. It is not traffic.
-    written_bytes = sum(
-        result.bytes for result in instruction.results if result.element not in ("s8", "u8")
-    )
+    written_bytes = sum(x.bytes for x in instruction.results if x.element not in ("s8", "u8"))
     if passes := COLLECTIVE_PASSES.get(instruction.opcode.removesuffix("-start")):
         if instruction.opcode in ("all-gather-start", "collective-permute-start"):
             written_bytes -= read_bytes  # The result tuple includes the operands.
@@ -102,9 +103,7 @@ def _estimate_unfused_cost(instruction: Instruction, gpu: GpuSpec) -> Cost:
 
 def _estimate_fusion_cost(body: Computation, gpu: GpuSpec) -> Cost:
     """Returns the cost of the fusion `body`. Only its inputs and outputs are memory traffic."""
-    read_bytes = sum(
-        _count_read_bytes(instruction) for instruction in body if instruction.opcode == "parameter"
-    )
+    read_bytes = sum(_count_read_bytes(value) for value in body if value.opcode == "parameter")
     busy_seconds = sum(_estimate_matmul_seconds(instruction, gpu) for instruction in body)
     return _estimate_kernel_cost(gpu, busy_seconds, read_bytes + _count_written_bytes(body[-1]))
 
@@ -141,20 +140,14 @@ def _estimate_matmul_seconds(instruction: Instruction, gpu: GpuSpec) -> float:
         return 0
     left = instruction.operands[0].results[0]
     peak_flops = 1e12 * (gpu.float32_tflops if left.element == "f32" else gpu.half_tflops)
-    scores_shape = instruction.find_integers(
-        r'"intermediate_tensor_shape":.*?"dimensions":\s*\[([^]]*)'
-    )
-    if scores_shape:
+    if scores_shape := instruction.find_integers(ATTENTION_SCORES_SHAPE):
         # cuDNN's attention has two matmuls in the forward pass and five in the backward pass. If
         # it is causal, it computes half of the scores. The padding that it skips is not known here.
         matmul_count = 5 if "Backward" in instruction.attributes else 2
         flops_per_product = 1 if "CAUSAL" in instruction.attributes else 2
         flops = flops_per_product * matmul_count * math.prod(scores_shape) * left.shape[-1]
         return flops / (ATTENTION_EFFICIENCY * peak_flops)
-    contracting_axes = instruction.find_integers(
-        r'lhs_contracting_dim(?:s=\{|ensions":\s*\[)([^]}]*)'
-    )
-    if contracting_axes is None:
+    if (contracting_axes := instruction.find_integers(CONTRACTING_AXES)) is None:
         return 0
     contracting_size = math.prod(left.shape[axis] for axis in contracting_axes)
     flops = 2 * contracting_size * math.prod(instruction.results[0].shape)

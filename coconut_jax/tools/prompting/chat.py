@@ -62,21 +62,15 @@ def build_stop_table(
     Entry [state, token] is the next state. A state stands for the longest prefix of a stop string
     that the text ends with. State 1 is the empty prefix, and `STOPPED_STATE` is absorbing.
     """
-    states = sorted(
-        {stop[:length] for stop in stops for length in range(len(stop))} | {""}, key=len
-    )
+    prefixes = {stop[:length] for stop in stops for length in range(len(stop))}
+    states = sorted(prefixes | {""}, key=len)
     table = np.ones((1 + len(states), len(tokenizer)), np.int32)
     table[STOPPED_STATE], stop_characters = STOPPED_STATE, set("".join(stops))
-    pieces = (
-        tokenizer.backend.batch_decode([[token] for token in range(len(tokenizer))])
-        if stops
-        else []
-    )
+    pieces = tokenizer.backend.batch_decode([[i] for i in range(len(tokenizer))]) if stops else []
     for token, piece in enumerate(pieces):
         for state_index, state in enumerate(states if stop_characters & set(piece) else (), 1):
             text = state + piece
             longest_match = max(n for n, prefix in enumerate(states, 1) if text.endswith(prefix))
-            table[state_index, token] = (
-                STOPPED_STATE if any(stop in text for stop in stops) else longest_match
-            )
+            has_stopped = any(stop in text for stop in stops)
+            table[state_index, token] = STOPPED_STATE if has_stopped else longest_match
     return table

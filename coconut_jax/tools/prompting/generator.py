@@ -166,9 +166,8 @@ class TextGenerator:
     def _prefill_prefix(self, tokens: list[int]) -> Cache:
         length = -(-len(tokens) // PREFIX_BLOCK_SIZE) * PREFIX_BLOCK_SIZE
         prompt = make_prompt([Row([*tokens, 0], 0, [], [])], Shape(length, 0, 0, length, 0))
-        return get_jitted_function(_compute_prefix_cache)(
-            self.model, COCONUT, None, self.params, prompt
-        )
+        compute_cache = get_jitted_function(_compute_prefix_cache)
+        return compute_cache(self.model, COCONUT, None, self.params, prompt)
 
 
 def _compute_prefix_cache(
