@@ -17,7 +17,7 @@ class DataOptions(Flags):
     hops: Annotated[int | None, Range(1, 50)] = None
     """ProntoQA: the number of hops in a proof."""
     max_hops: Annotated[int | None, Range(3, MAX_HOPS)] = None
-    """prosqa_balanced: the maximum number of hops in a proof."""
+    """chains, prosqa_balanced: the maximum number of hops in a proof."""
     negation: bool | None = None
     """prosqa_balanced: add a negated statement that rules out the wrong option."""
     digits: Annotated[int | None, Range(1, 20)] = None

@@ -13,6 +13,8 @@ from coconut_jax.runtime.flags import MAX_SEED, Flags, Range
 
 MAX_STAGE = 200
 MAX_THOUGHTS = 1000
+MAX_LOOPS = 1024
+LOOP_SETTINGS = ("loops", "min_loops", "backprop_loops", "prelude_layers", "coda_layers")
 SOURCE_RUN_KEY = "policy"  # The name of `Settings.source_run` in config.json.
 # Some presets enable these, and the value None disables them.
 NULLABLE_SETTINGS = ("advance_at", "closing_epochs", "clip_norm")
@@ -60,12 +62,25 @@ class Settings(Flags):
     """The matmuls' precision. By default, bfloat16 for a pretrained model, if the device has it."""
     width: Annotated[int | None, Range(32, 4096)] = None
     """tiny, small: the model's width, a multiple of 32."""
-    layers: Annotated[int | None, Range(2, 64)] = None
+    layers: Annotated[int | None, Range(1, 64)] = None
     """tiny, small: the number of layers."""
     layer_order: str | None = None
     """The layer that runs at each depth, as in 0,1,0,1. Repeated layers share weights."""
     convolution_width: Annotated[int, Range(0, 16)] = 0
     """tiny, small: the size of the causal convolutions (Canon layers), or 0."""
+    rotary: bool = True
+    """tiny, small: use rotary position embeddings."""
+
+    loops: Annotated[int | None, Range(1, MAX_LOOPS)] = None
+    """Run the layers between the prelude and the coda up to this many times."""
+    min_loops: Annotated[int | None, Range(1, MAX_LOOPS)] = None
+    """Each update draws its loop count from here to `loops`. By default, two thirds of that."""
+    backprop_loops: Annotated[int | None, Range(1, MAX_LOOPS)] = None
+    """Backpropagate only through this many last loops. By default, through all."""
+    prelude_layers: Annotated[int, Range(0, 1000)] = 0
+    """The first layers, which run once before the loops."""
+    coda_layers: Annotated[int, Range(0, 1000)] = 0
+    """The last layers, which run once after the loops."""
 
     epochs: Annotated[int, Range(1, 10_000)] = 50
     """The maximum number of epochs. The last stage gets the remainder.

@@ -39,7 +39,7 @@ class Architecture:
     lora_head_rows: bool = False  # Whether those tokens' rows of an untied output head train too.
     # The index of the layer that runs at each depth. An index may repeat, which shares its weights.
     layer_order: tuple[int, ...] = ()  # By default, each layer runs once.
-    family: str = "gpt2"  # Or llama, mistral, qwen2 or qwen3. Only those use the fields below.
+    family: str = "gpt2"  # Or llama, mistral, qwen2, qwen3 or ouro, which use the next fields.
     key_heads: int | None = None
     head_width: int | None = None
     attention_bias: bool = False
@@ -54,6 +54,16 @@ class Architecture:
     # The kernel size of the causal convolutions before the query, key and value projections: Canon
     # layers (Allen-Zhu, 2025). With 0, there are none.
     convolution_width: int = 0
+    rotary: bool = True  # Without rotary embeddings, only the convolutions see the tokens' order.
+    # Recurrent depth, in any family: see `loops.py`, and the settings of these names.
+    loops: int = 0  # With 0, no layer is looped.
+    min_loops: int = 0
+    backprop_loops: int = 0
+    prelude_layers: int = 0
+    coda_layers: int = 0
+    loop_norm: bool = False  # Whether each loop ends in a norm of its own.
+    exit_threshold: float = 0.0  # The relative change of a state at which it has converged, or 0.
+    exit_probability: float = 1.0  # Ouro: the cumulative probability at which a token exits.
 
     def __post_init__(self) -> None:
         for name in ("lora_tokens", "layer_order"):  # JSON stores them as lists.
@@ -63,16 +73,30 @@ class Architecture:
                 f"--layer_order should name every layer from 0 to {self.layers - 1}, and no other. "
                 f"It is {','.join(map(str, self.layer_order))}."
             )
+        if self.min_loops > self.loops:
+            raise CoconutError(f"--min_loops={self.min_loops} exceeds --loops={self.loops}.")
+        if self.family == "ouro" and (self.prelude_layers or self.coda_layers):
+            raise CoconutError("Ouro loops all layers. Drop --prelude_layers and --coda_layers.")
+        if self.loops and self.core_layers < 1:
+            raise CoconutError(
+                f"--prelude_layers={self.prelude_layers} and --coda_layers={self.coda_layers} "
+                f"leave none of the model's {len(self.layer_indices)} layer(s) to loop."
+            )
+
+    @property
+    def core_layers(self) -> int:
+        """The number of layer applications in one loop."""
+        return len(self.layer_indices) - self.prelude_layers - self.coda_layers
 
     @property
     def layer_indices(self) -> Sequence[int]:
-        """The index of the layer that runs at each depth."""
+        """The index of the layer that runs at each depth, with any loop counted once."""
         return self.layer_order or range(self.layers)
 
     @property
     def depth(self) -> int:
         """The number of layer applications in a forward pass. Each has its own KV cache."""
-        return len(self.layer_indices)
+        return len(self.layer_indices) + max(self.loops - 1, 0) * self.core_layers
 
     @property
     def head_size(self) -> int:

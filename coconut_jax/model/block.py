@@ -27,7 +27,7 @@ class LayerContext(NamedTuple):
 
     ops: LayerOps
     depth: Int[Array, ""]  # From 0. It is traced, so that all layers share one trace.
-    rotation: Rotation | None  # None for learned positions.
+    rotation: Rotation | None  # None without rotary embeddings.
     seeds: DropoutSeeds | None  # None turns dropout off.
     # In the last layer, the packed tokens whose outputs are needed. By default, all are.
     output_slots: Int[Array, "shard output"] | None = None

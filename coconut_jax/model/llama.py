@@ -1,4 +1,7 @@
-"""A layer of Llama and Mistral. Qwen2 adds biases, and Qwen3 normalizes queries and keys."""
+"""A layer of Llama and Mistral.
+
+Qwen2 adds biases, Qwen3 normalizes queries and keys, and Ouro normalizes each sublayer's output.
+"""
 
 import functools
 
@@ -19,7 +22,6 @@ from coconut_jax.model.ops.matmul import einsum
 class LlamaBlock(Block):
     @nn.compact
     def __call__(self, x: TokenFeatures, context: LayerContext) -> tuple[TokenFeatures, KeyValue]:
-        assert context.rotation is not None
         architecture, width = self.architecture, self.architecture.width
         norm = functools.partial(Norm, architecture.norm_epsilon, centered=False)
 
@@ -42,18 +44,22 @@ class LlamaBlock(Block):
         if architecture.family == "qwen3":
             query = norm(name="self_attn_q_norm")(query).astype(value.dtype)
             key = norm(name="self_attn_k_norm")(key).astype(value.dtype)
-        query, key = rotate_heads(query, context.rotation), rotate_heads(key, context.rotation)
+        if context.rotation is not None:
+            query, key = rotate_heads(query, context.rotation), rotate_heads(key, context.rotation)
         attention, key_value = self.attend(context, query, key, value)
 
         context, x, attention = context.select_outputs(x, attention)
         project = functools.partial(self.project, context)
-        x += project("self_attn_o_proj", width, attention, architecture.attention_bias)
+        is_ouro = architecture.family == "ouro"
+        output = project("self_attn_o_proj", width, attention, architecture.attention_bias)
+        x += norm(name="input_layernorm_2")(output) if is_ouro else output
 
         z = norm(name="post_attention_layernorm")(x)
         gate = project("mlp_gate_proj", architecture.mlp_width, z, architecture.mlp_bias)
         up = project("mlp_up_proj", architecture.mlp_width, z, architecture.mlp_bias)
         inner = self.apply_activation(gate) * up
-        x += project("mlp_down_proj", width, inner, architecture.mlp_bias)
+        output = project("mlp_down_proj", width, inner, architecture.mlp_bias)
+        x += norm(name="post_attention_layernorm_2")(output) if is_ouro else output
         return x, key_value._replace(convolution_input=convolution_input)
 
 

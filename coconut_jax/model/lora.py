@@ -11,6 +11,7 @@ import numpy as np
 from flax import traverse_util
 
 from coconut_jax.model.architecture import Architecture
+from coconut_jax.model.loops import ADAPTER, GATE
 from coconut_jax.model.ops.matmul import einsum
 from coconut_jax.model.transformer import Params, compute_param_shapes, is_backbone_name
 from coconut_jax.model.weights.backbone import Backbone
@@ -67,7 +68,7 @@ def merge_adapters(architecture: Architecture, params: Params) -> Params:
     scale = architecture.lora_alpha / architecture.lora_rank
     merged = {path: x for path, x in flat.items() if not is_adapter(path)}
     for path, x in merged.items():
-        if path[-1] == "kernel":
+        if path[-1] == "kernel" and path[0].startswith("h_"):
             layer, name, _ = path
             a, b = (flat[layer, f"lora_{factor}_{name}", "kernel"] for factor in "ab")
             merged[path] = x + scale * einsum("ir,ro->io", a, b)
@@ -81,13 +82,16 @@ def merge_adapters(architecture: Architecture, params: Params) -> Params:
 
 
 def select_trainable(params: Params) -> Params:
-    """Returns the adapters of every backbone in `params`, and all non-backbone parameters."""
+    """Returns every backbone's adapters and exit gate, and all non-backbone parameters."""
     flat = traverse_util.flatten_dict(params)
     return traverse_util.unflatten_dict(
         {
             path: x
             for path, x in flat.items()
-            if is_adapter(path) or not any(map(is_backbone_name, path))
+            if is_adapter(path)
+            or ADAPTER in path
+            or GATE in path
+            or not any(map(is_backbone_name, path))
         }
     )
 

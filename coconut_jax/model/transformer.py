@@ -27,6 +27,7 @@ from coconut_jax.model.layer_stack import (
     split_outputs,
 )
 from coconut_jax.model.llama import LlamaBlock, compute_rotation
+from coconut_jax.model.loops import create_loop_params, create_looped_spans
 from coconut_jax.model.norm import Norm
 from coconut_jax.model.ops.layer_ops import Backend, LayerOps
 from coconut_jax.model.ops.matmul import einsum, get_precision
@@ -35,6 +36,9 @@ from coconut_jax.model.ops.saved_activations import ActivationRecorder, SavedAct
 from coconut_jax.runtime.sharding import constrain, gather_weight
 
 SPANS = "spans"  # The entry of the parameters that `prepare_params` puts in place of the layers.
+BACKBONE_NAME = re.compile(
+    r"wte|wpe|h_\d+|ln_f|lm_head|lora_(head_)?rows|loop_(adapter|norm|count)|early_exit_gate"
+)
 
 
 class Activations(NamedTuple):
@@ -131,13 +135,14 @@ class Transformer(nn.Module):
             saved: The activations of an earlier call with the same inputs, to be reused.
         """
         architecture = self.architecture
-        pack = packing.pack if packing else lambda x: x
+        ops = LayerOps(self.backend, self.dtype, architecture.width, positions, packing, (), None)
         input_recorder = recorder and recorder.restart(saved and saved.inputs)
-        rotation = None if self.wpe else compute_rotation(architecture, pack(positions))
+        has_rotation = architecture.rotary and not self.wpe
+        rotation = compute_rotation(architecture, ops.pack(positions)) if has_rotation else None
         if self.wpe:  # Only padding can exceed the context: longer examples are rejected earlier.
             embeddings += self.wpe(jnp.minimum(positions, architecture.context - 1))
             embeddings = input_recorder(embeddings) if input_recorder else embeddings
-        x, dropout_seeds = pack(embeddings), None
+        x, dropout_seeds = ops.pack(embeddings), None
         past_positions = [cache.positions for cache in past]
         if seeds is not None:
             dropout_seeds = DropoutSeeds.create(
@@ -145,7 +150,6 @@ class Transformer(nn.Module):
             )
             x = drop_features(x, architecture.embedding_dropout, fold_in(dropout_seeds.tokens, 0))
 
-        ops = LayerOps(self.backend, self.dtype, architecture.width, positions, packing, (), None)
         context = LayerContext(ops, jnp.int32(0), rotation, dropout_seeds)
         if self.is_initializing():
             self.h[0](x, context)
@@ -153,7 +157,9 @@ class Transformer(nn.Module):
         stack = LayerStack(block, context, past_positions, recorder, layer_hook, self.remat)
         inputs = LayerInputs([cache.layers for cache in past], saved and saved.layers)
         x, (key_values, recorded) = stack.run(self._get_spans(), x, 0, inputs, output_slots)
-        hidden = packing.unpack(self.ln_f(x)) if packing and output_slots is None else self.ln_f(x)
+        # Ouro's final norm is inside the loop.
+        x = x if architecture.family == "ouro" and architecture.loops else self.ln_f(x)
+        hidden = ops.unpack(x) if output_slots is None else x
         activations = None
         if input_recorder:
             activations = Activations(
@@ -199,7 +205,10 @@ class Transformer(nn.Module):
             for index in range(self.architecture.layers)
         ]
         ordered = [layers[index] for index in self.architecture.layer_indices]
-        return others | {SPANS: create_spans(ordered, self.backend.unrolls_layers)}
+        unroll = self.backend.unrolls_layers
+        if self.architecture.loops:
+            return others | {SPANS: create_looped_spans(self.architecture, ordered, others, unroll)}
+        return others | {SPANS: create_spans(ordered, unroll)}
 
     @nn.nowrap
     def use_matmul_precision(self) -> contextlib.AbstractContextManager[None]:
@@ -229,7 +238,7 @@ def create_block(architecture: Architecture) -> Block:
 
 def is_backbone_name(name: str) -> bool:
     """Returns whether a `Transformer` has parameters under this top-level name."""
-    return bool(re.fullmatch(r"wte|wpe|h_\d+|ln_f|lm_head|lora_(head_)?rows", name))
+    return bool(BACKBONE_NAME.fullmatch(name))
 
 
 @functools.cache
@@ -240,9 +249,10 @@ def compute_param_shapes(architecture: Architecture) -> Params:
         zeros = jnp.zeros((1, 1), int)
         return model.logits(model(model.embed(zeros), zeros)[0])
 
-    one_layer = Transformer(dataclasses.replace(architecture, layers=1, layer_order=()))
+    unlooped = dataclasses.replace(architecture, loops=0, min_loops=0)
+    one_layer = Transformer(dataclasses.replace(unlooped, layers=1, layer_order=()))
     variables = jax.eval_shape(lambda: one_layer.init(jax.random.key(0), method=use_all_params))
-    shapes = dict(variables["params"])
+    shapes = dict(variables["params"]) | jax.eval_shape(lambda: create_loop_params(architecture))
     layers = {f"h_{index}": shapes["h_0"] for index in range(architecture.layers)}
     return jax.tree.map(lambda x: x, shapes | layers)  # This copies the shared dictionaries.
 

@@ -2,15 +2,18 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
 from coconut_jax.data.example import Example
-from coconut_jax.methods.settings import Settings
+from coconut_jax.methods.settings import LOOP_SETTINGS, Settings
 from coconut_jax.model import lora
 from coconut_jax.model.architecture import Architecture
+from coconut_jax.model.loops import create_loop_params
 from coconut_jax.model.transformer import Params
 from coconut_jax.model.weights import scratch
 from coconut_jax.model.weights.backbone import Backbone, load_backbone
@@ -41,11 +44,12 @@ def create_backbone(
 
 
 def configure_backbone(backbone: Backbone, settings: Settings) -> Backbone:
-    """Returns `backbone` with the layer order and the LoRA adapters of `settings`."""
+    """Returns `backbone` with the layer order, the loops and the LoRA adapters of `settings`."""
     if settings.layer_order:
         order = [parse_value("layer_order", part, int) for part in settings.layer_order.split(",")]
         architecture = dataclasses.replace(backbone.architecture, layer_order=tuple(order))
         backbone = backbone._replace(architecture=architecture)
+    backbone = _add_loops(backbone, settings)
     if not settings.lora_rank:
         return backbone
     return lora.add_adapters(
@@ -56,6 +60,20 @@ def configure_backbone(backbone: Backbone, settings: Settings) -> Backbone:
         settings.seed,
         settings.lora_embeddings,
     )
+
+
+def _add_loops(backbone: Backbone, settings: Settings) -> Backbone:
+    architecture = backbone.architecture
+    given = {name: value for name in LOOP_SETTINGS if (value := getattr(settings, name))}
+    if not given:
+        return backbone
+    if not (count := settings.loops or architecture.loops):
+        raise CoconutError(f"--{next(iter(given))} needs --loops.")
+    # A model that was trained with loops, such as Ouro, keeps a fixed count by default.
+    given.setdefault("min_loops", count if architecture.loops else math.ceil(2 * count / 3))
+    architecture = dataclasses.replace(architecture, **given)
+    params = backbone.params and create_loop_params(architecture) | backbone.params
+    return Backbone(architecture, params, backbone.tokenizer)
 
 
 def _create_base_model(settings: Settings, training: Sequence[Example], weights: bool) -> Backbone:
@@ -71,6 +89,9 @@ def _create_base_model(settings: Settings, training: Sequence[Example], weights:
         settings.layers or layers,
         settings.convolution_width,
     )
+    architecture = dataclasses.replace(
+        architecture, rotary=settings.rotary, loop_norm=bool(settings.loops)
+    )
     return scratch.sample_backbone(architecture, tokenizer, settings.seed)
 
 
@@ -83,7 +104,7 @@ def _create_compatible_model(
     stored = remove_configuration(config.architecture)
     if settings.model:
         backbone = load_backbone(settings.model, weights)._replace(tokenizer=tokenizer)
-        if backbone.architecture == stored:
+        if remove_configuration(backbone.architecture) == stored:
             return backbone
     elif not config.settings.model and config.settings.preset == settings.preset:
         sizes = stored.width, stored.layers
@@ -100,7 +121,8 @@ def _create_compatible_model(
 
 def remove_configuration(architecture: Architecture) -> Architecture:
     """Returns `architecture` as it was before `configure_backbone`."""
-    return dataclasses.replace(lora.remove_adapters(architecture), layer_order=())
+    unlooped: dict[str, Any] = dict.fromkeys(LOOP_SETTINGS, 0)
+    return dataclasses.replace(lora.remove_adapters(architecture), layer_order=(), **unlooped)
 
 
 def create_initial_params(backbone: Backbone, curriculum: Curriculum, stage: int = 0) -> Params:

@@ -9,6 +9,7 @@ import optax
 from jaxtyping import Array, Float, Int, UInt32
 
 from coconut_jax.model.dropout import fold_in_optional
+from coconut_jax.model.loops import draw_loop_count, set_loop_count
 from coconut_jax.model.lora import merge_params
 from coconut_jax.model.transformer import Params, Transformer
 from coconut_jax.runtime.errors import CoconutError
@@ -60,15 +61,22 @@ def compute_loss_and_grad(
 
     The leading axis of `batches` is the micro-batch.
     """
-    totals = Totals.from_batches(batches)
+    totals, architecture = Totals.from_batches(batches), model.architecture
+    loop_count = None
+    if seed is not None and 0 < architecture.min_loops < architecture.loops:
+        loop_count = draw_loop_count(architecture, seed)
 
     def compute_loss(params: Params, batch: Batch) -> LossOutput:
         seeds = fold_in_optional(seed, batch.row_index)
+        params = params if loop_count is None else set_loop_count(params, loop_count)
         lesson = Lesson(thinker, model, params, batch, seeds, totals, step)
         terms, metrics = _split_loss_output(thinker.loss(lesson))
         return LossOutput(terms, metrics)
 
-    return accumulate_gradient(compute_loss, model, thinker, params, batches)
+    gradient = accumulate_gradient(compute_loss, model, thinker, params, batches)
+    if loop_count is None:
+        return gradient
+    return gradient._replace(metrics=gradient.metrics | {"loop_count": loop_count})
 
 
 def accumulate_gradient[B](

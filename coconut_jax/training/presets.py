@@ -73,7 +73,9 @@ MAX_VALIDATIONS_PER_EPOCH = 10  # A large data set usually has a large validatio
 # What `tiny` changes for a data set. On toy graphs, stage 0 is the longest stage, and ends sooner
 # without thoughts. On running sums, the later stages would then fail.
 TINY_RECIPES: dict[str, dict[str, Any]] = {
-    "prosqa": {"mix_first_stage": False, "balance_batches": True}
+    "prosqa": {"mix_first_stage": False, "balance_batches": True},
+    # Without positions, a model that loops can follow longer chains than any in training.
+    "chains": {"rotary": False},
 }
 # What the `paper` preset changes for a task. A method's file can change more.
 TASK_RECIPES: dict[str, dict[str, Any]] = {

@@ -11,6 +11,7 @@ from coconut_jax.data.options import MAX_HOPS, DataOptions
 from coconut_jax.data.readers.files import read_examples
 from coconut_jax.data.tasks import (
     arithmetic,
+    chains,
     multiplication,
     prontoqa,
     prosqa,
@@ -75,6 +76,11 @@ def _generate_prosqa_toy(tiny: bool, options: DataOptions) -> Splits:
     return prosqa.generate(
         prosqa_balanced.create_sampler(True, range(1, 5)), _to_split_sizes(6_000, 300, 1_000)
     )
+
+
+def _generate_chains(tiny: bool, options: DataOptions) -> Splits:
+    sampler = chains.create_sampler(range(1, 1 + (options.max_hops or chains.DEFAULT_HOPS)))
+    return splits.generate(sampler, _to_split_sizes(40_000, 400, 1_000))
 
 
 def _create_fixed_size_generator(
@@ -164,6 +170,9 @@ NAMED_DATASETS: dict[str, GeneratedDataset | PublishedDataset] = {
         ("hops",),
         _describe_terse_hops,
     ),
+    "chains": GeneratedDataset(
+        "The end of one person's chain, among several.", _generate_chains, ("max_hops",)
+    ),
     "routes": GeneratedDataset(
         "The first move of a shortest route.",
         _create_fixed_size_generator(routes.sample_example, 6_000),
@@ -240,6 +249,8 @@ def generate_with_step_count(
     samplers = {"prontoqa": prontoqa.sample_example, "prontoqa_balanced": balanced_sampler}
     if name in samplers and steps > 1:
         return prontoqa.generate(steps - 1, {"longer": count}, sampler=samplers[name])["longer"]
+    if name == "chains" and steps <= chains.MAX_HOPS:
+        return splits.generate(chains.create_sampler([steps]), {"longer": count})["longer"]
     if name in NAMED_DATASETS and name.startswith("prosqa") and steps <= MAX_HOPS:
         use_toy_graphs = name == "prosqa_toy" or (tiny and has_tiny_variant(name))
         sampler = prosqa_balanced.create_sampler(

@@ -120,13 +120,13 @@ class LayerOps(flax.struct.PyTreeNode):
         else:
             output = _attend_in_blocks(query, current, self.positions, dropout)
         output = constrain(output, "batch", "inner").swapaxes(1, 2)
-        output = self.packing.pack(output) if self.packing else output
+        output = self.pack(output)
         return output.reshape(*output.shape[:2], -1), current
 
     def create_window(self, x: TokenFeatures, size: int) -> tuple[list[TokenFeatures], Array]:
         """Returns `x` delayed by 0 to `size` - 1 positions, and `x` as an entry of the cache."""
-        rows = self.packing.unpack(x) if self.packing else x
-        pack, length = self.packing.pack if self.packing else lambda y: y, rows.shape[1]
+        rows = self.unpack(x)
+        pack, length = self.pack, rows.shape[1]
         if self.past:
             history = gather_history(self.past, self.positions[:, :1] + jnp.arange(1 - size, 0))
             extended = jnp.concatenate([history, rows], axis=1)
@@ -139,8 +139,13 @@ class LayerOps(flax.struct.PyTreeNode):
 
     def broadcast_rows(self, x: Float[Array, "batch feature"]) -> TokenFeatures:
         """Returns, for each token, the entry of `x` that belongs to its row."""
-        tokens = jnp.broadcast_to(x[:, None], (*self.positions.shape, x.shape[-1]))
-        return self.packing.pack(tokens) if self.packing else tokens
+        return self.pack(jnp.broadcast_to(x[:, None], (*self.positions.shape, x.shape[-1])))
+
+    def pack(self, rows: Array) -> Array:
+        return self.packing.pack(rows) if self.packing else rows
+
+    def unpack(self, tokens: Array) -> Array:
+        return self.packing.unpack(tokens) if self.packing else tokens
 
     def _multiply(self, rows: Array, kernel: Array, name: str) -> Array:
         backend, is_wide = self.backend, self.width >= cpu_matmul.MIN_WIDTH
@@ -162,8 +167,7 @@ class LayerOps(flax.struct.PyTreeNode):
         return jax.lax.dot(rows, kernel, precision=get_precision(self.dtype))
 
     def _unpack_heads(self, x: TokenHeads) -> Heads:
-        x = constrain(x, "batch", None, "inner")
-        x = self.packing.unpack(x) if self.packing else x
+        x = self.unpack(constrain(x, "batch", None, "inner"))
         return constrain(x.swapaxes(1, 2), "batch", "inner")
 
     def _save_activation(self, result: Array) -> Array:

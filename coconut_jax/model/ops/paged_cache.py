@@ -70,7 +70,13 @@ def paginate_cache(question: Cache, shards: int, max_token_count: int) -> Cache:
             KeyValue(key, value), packing, question.positions, layer.convolution_input
         )
 
-    return question._replace(layers=tuple(map(paginate_layer, question.layers)))
+    def is_layer(x: object) -> bool:
+        return isinstance(x, KeyValue)
+
+    layers = jax.tree.map(
+        lambda x: paginate_layer(x) if is_layer(x) else x, question.layers, is_leaf=is_layer
+    )
+    return question._replace(layers=layers)
 
 
 def _split_into_pages(x: Array, axis: int) -> PagesByRow:
