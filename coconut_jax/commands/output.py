@@ -214,6 +214,7 @@ def _format_score(result: Score) -> str:
         f"{_format_accuracy(result)}, with {result['thoughts']:.3g} thought(s) and "
         f"{result['new_tokens']:.1f} new tokens each.",
         *by_steps,
+        *([f"Loops per position: {result['mean_loops']:.3g}."] if "mean_loops" in result else []),
         *(_format_votes(result["sampling"]) if "sampling" in result else []),
         f"Guessing baseline {result['majority']:.1%}: the commonest answer, or a random option.",
         f"Checkpoint: {description}, from update {checkpoint['step']:,} "

@@ -13,6 +13,7 @@ import numpy as np
 from coconut_jax.model.transformer import Transformer
 from coconut_jax.runtime import devices, sharding
 from coconut_jax.runtime.console import create_progress_bar, report_compilation
+from coconut_jax.runtime.errors import CoconutError
 from coconut_jax.thinking.thinker import Thinker
 from coconut_jax.tokens.batching import Partition, Shape, Sizes, make_prompt
 from coconut_jax.tokens.layout import Row
@@ -142,6 +143,11 @@ def plan_batches(
         architecture = model.architecture
         token_bytes = 128 * architecture.depth * architecture.width + 12 * architecture.vocabulary
         row_bytes += (thought_count + batching.scored_token_count) * token_bytes
+    if model.architecture.loops and row_bytes > (memory := devices.get_machine().memory):
+        raise CoconutError(
+            f"With {model.architecture.loops} loops, one question needs about "
+            f"{row_bytes / 2**30:.1f} GiB, of a device's {memory / 2**30:.1f}. Lower --loops."
+        )
     max_row_count = int(
         np.clip(free_bytes / row_bytes, 1, max(MAX_ROWS_PER_DEVICE // batching.samples, 1))
     )

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from coconut_jax.model.attention import Cache, LayerCaches
+from coconut_jax.model.attention import MASKED_POSITION, Cache, LayerCaches
+from coconut_jax.model.loop_exit import get_loop_cache
 from coconut_jax.model.ops.paged_cache import paginate_cache
 from coconut_jax.model.transformer import Params, Transformer
 from coconut_jax.thinking.context import ExampleSeeds, HiddenState, Patch, Thoughts
@@ -39,6 +40,7 @@ class Decoded(NamedTuple):
     thoughts: Int[Array, " batch"]  # The number of thoughts that each row used.
     thought_tokens: Int[Array, "batch thought top_k"]  # The output head's top tokens.
     thought_probabilities: Float[Array, "batch thought top_k"]
+    mean_loops: Float[Array, " batch"]  # With an exit rule, over each row's positions. Otherwise 0.
 
 
 class Choice(NamedTuple):
@@ -194,7 +196,20 @@ def decode(
     top_probabilities, top_tokens = jax.lax.top_k(
         jax.nn.softmax(model.logits(rollout.thoughts)), TOP_TOKEN_COUNT
     )
-    return Decoded(state.tokens, rollout.thinks.sum(1), top_tokens, top_probabilities)
+    mean_loops = _average_loop_counts(rollout, state)
+    return Decoded(state.tokens, rollout.thinks.sum(1), top_tokens, top_probabilities, mean_loops)
+
+
+def _average_loop_counts(rollout: Rollout, state: DecodeState) -> Float[Array, " batch"]:
+    """Returns the mean loop count of each row's question, thoughts and generated tokens."""
+    cache = state.cache.update(jnp.maximum(state.length - 2, 0), state.pending_key_values)
+    counts: list[Any] = [get_loop_cache(x).loop_counts for x in (*rollout.past, cache)]
+    if counts[0] is None:
+        return jnp.zeros(len(state.tokens))
+    has_successor = jnp.pad(state.tokens[:, 1:] >= 0, ((0, 0), (0, 1)))  # So it had a forward pass.
+    is_used = jnp.hstack([*(x.positions < MASKED_POSITION for x in rollout.past), has_successor])
+    total = jnp.concatenate(counts, axis=2)[:, 0, :, 0].sum(1, where=is_used)
+    return total / jnp.maximum(is_used.sum(1), 1)
 
 
 def compute_thoughts(

@@ -15,10 +15,11 @@ from coconut_jax.inference.decode import Decoded, StopCriteria, compute_thoughts
 from coconut_jax.inference.intervals import Accuracy, compute_accuracy
 from coconut_jax.inference.sampling import Sampling, SamplingInputs, decode_samples, derive_seeds
 from coconut_jax.inference.scoring import DEFAULT_SCORER, Scorer
+from coconut_jax.model.loops import set_loop_count
 from coconut_jax.model.transformer import Params, Transformer
 from coconut_jax.runtime.errors import CoconutError
 from coconut_jax.thinking.context import Patch
-from coconut_jax.thinking.thinker import COCONUT, Thinker
+from coconut_jax.thinking.thinker import COCONUT, Thinker, compute_param_shapes
 from coconut_jax.thinking.wrapper import unwrap_thinker
 from coconut_jax.tokens.layout import Encoded, Layout, Row, encode_examples, require_fits_context
 from coconut_jax.tokens.tokenizer import Tokenizer
@@ -41,6 +42,7 @@ class Reply(NamedTuple):
         new_tokens: The number of thoughts and generated tokens, including <eos>, as in the paper.
             With sampling, it is the sum over all samples.
         samples: With sampling, the answer of each sample.
+        mean_loops: For a looped model, the loops that a position used on average.
     """
 
     text: str
@@ -48,6 +50,7 @@ class Reply(NamedTuple):
     thoughts: list[list[TokenProbability]]
     new_tokens: int
     samples: Sequence[str] = ()
+    mean_loops: float | None = None
 
 
 # The fields of a prediction, apart from the example's extra fields.
@@ -60,6 +63,7 @@ class Summary(Accuracy):
     thoughts: float  # The thought count, or its mean if the model decides when to stop.
     new_tokens: float
     seconds_per_question: float
+    mean_loops: NotRequired[float]
     thoughts_by_steps: NotRequired[dict[str, dict[str, float]]]
 
 
@@ -99,6 +103,7 @@ class Reasoner:
     generates_prefix: bool = False  # Whether the model generates text before its thoughts.
     batching: Batching = EXACT_SHAPES
     sampling: Sampling | None = None  # If set, each reply is chosen by majority vote.
+    loop_count: int | None = None  # Set by `with_loops`.
 
     @property
     def makes_thoughts(self) -> bool:
@@ -134,6 +139,23 @@ class Reasoner:
         """Returns a copy that uses exactly `count` thoughts for every question."""
         layout = dataclasses.replace(self.layout, thoughts=count)
         return dataclasses.replace(self, layout=layout, thinker=self.thinker.with_fixed_count())
+
+    def with_loops(self, count: int, capacity: int = 0, **exit_rule: float) -> "Reasoner":
+        """Returns a copy that runs `count` loops. All counts up to `capacity` share one program.
+
+        `exit_rule` has the fields `exit_threshold` or `exit_probability` of `Architecture`.
+        """
+        current, fields = self.model.architecture, dict[str, Any](exit_rule)
+        architecture = dataclasses.replace(
+            current, loops=max(count, capacity), min_loops=0, backprop_loops=0, **fields
+        )
+        if len({str(compute_param_shapes(self.thinker, x)) for x in (current, architecture)}) > 1:
+            raise CoconutError(
+                "This method has weights for each depth, so it cannot change --loops."
+            )
+        model = self.model.clone(architecture=architecture)
+        params = set_loop_count(self.params, np.asarray(count, np.int32))
+        return dataclasses.replace(self, model=model, params=params, loop_count=count)
 
     def evaluate(self, examples: Sequence[Example]) -> Evaluation:
         """Generates a reply to each of `examples`, and scores it."""
@@ -214,6 +236,8 @@ class Reasoner:
             prediction = self.scorer.grade_answer(reply.answer, example) | reply._asdict()
             if not reply.samples:
                 del prediction["samples"]
+            if reply.mean_loops is None:
+                del prediction["mean_loops"]
             predictions.append(example.get_extra_fields(taken=PREDICTION_FIELDS) | prediction)
         groups = group_by_step_count(predictions)
         summary = Summary(
@@ -224,6 +248,8 @@ class Reasoner:
             new_tokens=float(np.mean([reply.new_tokens for reply in replies])),
             seconds_per_question=seconds / len(examples),
         )
+        if self.loop_count:
+            summary["mean_loops"] = float(np.mean([reply.mean_loops or 0 for reply in replies]))
         has_variable_thought_count = self.thinker != self.thinker.with_fixed_count()
         if has_variable_thought_count:
             summary["thoughts"] = float(np.mean([len(reply.thoughts) for reply in replies]))
@@ -345,6 +371,7 @@ class Reasoner:
             self.scorer.extract_marked_answer(self.layout.extract_answer_text(text)),
             thoughts,
             generated_thought_count + len(tokens),
+            mean_loops=(decoded and round(float(decoded.mean_loops), 2)) or self.loop_count,
         )
 
     def _list_top_tokens(self, tokens: Any, probabilities: Any) -> list[TokenProbability]:

@@ -71,8 +71,8 @@ class Settings(Flags):
     rotary: bool = True
     """tiny, small: use rotary position embeddings."""
 
-    loops: Annotated[int | None, Range(1, MAX_LOOPS)] = None
-    """Run the layers between the prelude and the coda up to this many times."""
+    loops: Annotated[int, Range(0, MAX_LOOPS)] = 0
+    """Run the layers between the prelude and the coda up to this many times. 0 adds no loop."""
     min_loops: Annotated[int | None, Range(1, MAX_LOOPS)] = None
     """Each update draws its loop count from here to `loops`. By default, two thirds of that."""
     backprop_loops: Annotated[int | None, Range(1, MAX_LOOPS)] = None

@@ -1,18 +1,21 @@
 """When a token leaves the loop: as its state converges, or as Ouro's exit gate decides."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import flax.struct
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from coconut_jax.model.attention import Cache, LayerCaches, Positions
 from coconut_jax.model.block import Params
 from coconut_jax.model.ops.layer_ops import LayerOps, TokenFeatures
 from coconut_jax.model.ops.matmul import einsum
+from coconut_jax.model.ops.packing import gather_tokens
 
+ENTROPY_WEIGHT = 0.05  # The final value in Ouro's training.
 NEVER = -1e9  # The logit of an exit that cannot be taken. With -inf, the entropy would be NaN.
 
 
@@ -102,6 +105,21 @@ def compute_exit_log_probs(logits: Float[Array, "slot ..."]) -> Float[Array, "sl
 def choose_exit_slots(log_probs: Float[Array, "slot ..."], probability: float) -> Array:
     """Returns the first slot whose cumulative probability reaches `probability`, or the last."""
     return (jnp.exp(log_probs[:-1]).cumsum(0) < probability).sum(0)
+
+
+def compute_gate_losses(
+    cache: LoopCache, compute_losses: Callable[[Array], Array], indices: Int[Array, "shard token"]
+) -> Float[Array, "shard token"]:
+    """Returns Ouro's loss: the expectation over the exits, less a bonus for their entropy.
+
+    `compute_losses` maps one loop's states to the losses at `indices`, which are -1 at padding.
+    """
+    assert cache.states is not None
+    assert cache.exit_log_probs is not None
+    losses = jax.lax.map(compute_losses, cache.states[:, :, 0])
+    select = functools.partial(gather_tokens, index=indices, shards=len(indices))
+    log_probs = jax.vmap(select)(cache.exit_log_probs[:, :, 0, :, 0])
+    return (jnp.exp(log_probs) * (losses + ENTROPY_WEIGHT * log_probs)).sum(0)
 
 
 def apply_gate(

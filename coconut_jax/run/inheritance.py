@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from coconut_jax.methods.catalog import find_method
-from coconut_jax.methods.settings import Settings, SourceRun
+from coconut_jax.methods.settings import LOOP_SETTINGS, Settings, SourceRun
 from coconut_jax.run.config import Config
 from coconut_jax.run.directory import RunDirectory
 from coconut_jax.run.model import load
@@ -92,6 +92,9 @@ def _select_backbone_settings(source: Config, flags: Mapping[str, Any]) -> dict[
     """Returns the settings of `source` that a run of any method inherits."""
     settings = source.settings
     inherited: dict[str, Any] = {"model": settings.model, "layer_order": settings.layer_order}
+    inherited |= {name: getattr(settings, name) for name in ("rotary", *LOOP_SETTINGS)}
+    if flags.get("loops", settings.loops) != settings.loops:
+        del inherited["min_loops"]  # It belongs to the other count.
     if "dtype" in source.explicit_settings:  # Otherwise the device decides.
         inherited["dtype"] = settings.dtype
     # Without adapters in `source`, the recipe of another method may add them.

@@ -26,7 +26,7 @@ from coconut_jax.inference.reasoner import EncodedPrompts, Evaluation, Predictio
 from coconut_jax.inference.sampling import Sampling
 from coconut_jax.inference.scoring import choose_scorer
 from coconut_jax.inference.voting import evaluate_vote_controls
-from coconut_jax.methods.settings import MAX_THOUGHTS
+from coconut_jax.methods.settings import MAX_LOOPS, MAX_THOUGHTS
 from coconut_jax.model import factory
 from coconut_jax.run import notes
 from coconut_jax.run.directory import RunDirectory
@@ -36,7 +36,7 @@ from coconut_jax.run.saved import SavedRun
 from coconut_jax.run.trained_on import TrainingHashes
 from coconut_jax.runtime import devices, sharding
 from coconut_jax.runtime.errors import CoconutError
-from coconut_jax.runtime.flags import require_in_range
+from coconut_jax.runtime.flags import check_type, require_in_range
 from coconut_jax.runtime.public import public_api
 from coconut_jax.thinking.context import Patch
 from coconut_jax.thinking.soft import MAX_SOFT_TOKENS, HaltingSoftThinker, SoftThinker
@@ -70,6 +70,9 @@ class CallOptions(TypedDict, total=False):
 
     thoughts: int | None
     patch: Replacements | None
+    loops: int | None
+    exit_threshold: float | None
+    exit_probability: float | None
 
 
 class Model:
@@ -112,6 +115,11 @@ class Model:
             patch: From a thought's index, counted from 0, to a vector that replaces it, or to one
                 for each question, or to a function from that thought's (question, width) array to
                 its replacement. The later thoughts are computed from the patched one.
+            loops: For a looped model, the number of loops. It may exceed the trained one.
+            exit_threshold: A position stops looping once a loop changes its state, and those of
+                all earlier positions, by less than this fraction of their norms.
+            exit_probability: Ouro: a position's output is that of the first loop at which the exit
+                gate's cumulative probability reaches this.
             samples: Samples this many replies, and returns the first with the most common answer.
             temperature: With the sampler "thoughts", the standard deviation of the noise on each
                 thought. With the others, the sampling temperature of the text. By default, 0.6.
@@ -241,6 +249,7 @@ class Model:
         batching: Batching | None = None,
         sampling: Sampling | None = None,
         soft_tokens: int | None = None,
+        **loop_options: Any,
     ) -> Reasoner:
         """Returns a reasoner with this number of `thoughts`, or with the checkpoint's own."""
         config, stage = self.config, self.checkpoint.stage
@@ -256,10 +265,33 @@ class Model:
         reasoner = config.create_reasoner(
             stage, backbone, self.params, self.tokenizer, batching or Batching()
         )
-        reasoner = dataclasses.replace(reasoner, sampling=sampling)
+        reasoner = self._set_loops(dataclasses.replace(reasoner, sampling=sampling), **loop_options)
         if soft_tokens is not None:
             reasoner = self._use_soft_thoughts(reasoner, soft_tokens)
         return reasoner if thoughts is None else reasoner.with_thoughts(thoughts)
+
+    def _set_loops(
+        self,
+        reasoner: Reasoner,
+        loops: int | None = None,
+        exit_threshold: float | None = None,
+        exit_probability: float | None = None,
+    ) -> Reasoner:
+        architecture = self.config.architecture
+        require_in_range("loops", check_type("loops", loops, int | None), 1, MAX_LOOPS)
+        rules = {"exit_threshold": exit_threshold, "exit_probability": exit_probability}
+        for name, value in rules.items():
+            require_in_range(name, check_type(name, value, float | None), 1e-9, 1)
+        exit_rule = {name: value for name, value in rules.items() if value}
+        if not architecture.loops:
+            if loops or exit_rule:
+                raise CoconutError("This run has no loops. Train with --loops to get them.")
+            return reasoner
+        if exit_probability and (exit_threshold or architecture.family != "ouro"):
+            raise CoconutError(
+                "--exit_probability needs Ouro's exit gate, and no --exit_threshold."
+            )
+        return reasoner.with_loops(loops or architecture.loops, architecture.loops, **exit_rule)
 
     def _use_soft_thoughts(self, reasoner: Reasoner, tokens: int) -> Reasoner:
         """Returns `reasoner` with soft thoughts, each a mixture of `tokens` embeddings.

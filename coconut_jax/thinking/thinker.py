@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from coconut_jax.model import lora, transformer
 from coconut_jax.model.architecture import Architecture
+from coconut_jax.model.loop_exit import compute_gate_losses, get_loop_cache
 from coconut_jax.model.ops.packing import gather_tokens
 from coconut_jax.model.transformer import Params, Transformer, is_backbone_name
 from coconut_jax.runtime.errors import CoconutError
@@ -89,7 +90,8 @@ class Lesson:
     def compute_text_loss(self) -> "Terms":
         """Implements `text_loss`. A subclass can score other text."""
         model, batch = self.backbone, self.batch
-        if batch.joined and self.thinker.is_plain_without_thoughts:
+        has_gate = model.architecture.family == "ouro"
+        if batch.joined and self.thinker.is_plain_without_thoughts and not has_gate:
             hidden = read_joined_rows(model, batch, self.seeds)
             losses = _compute_packed_losses(model, hidden, batch.text, batch.scored_indices)
         else:
@@ -120,9 +122,18 @@ def stack_views(
 def compute_token_losses(
     model: Transformer, rollout: Rollout, batch: Batch, seeds: ExampleSeeds = None
 ) -> Float[Array, "shard token"]:
-    """Returns the cross-entropy at each of `batch.scored_indices`, and 0 at their padding."""
-    hidden, _ = read_text(model, rollout, batch.text[:, :-1], seeds)
-    return compute_cross_entropy(model, hidden, batch.text, batch.scored_indices)
+    """Returns the cross-entropy at each of `batch.scored_indices`, and 0 at their padding.
+
+    For a model with an exit gate, it is the loss of `compute_gate_losses`.
+    """
+    hidden, cache = read_text(model, rollout, batch.text[:, :-1], seeds)
+
+    def compute_losses(hidden: Array) -> Array:
+        return compute_cross_entropy(model, hidden, batch.text, batch.scored_indices)
+
+    if (loops := get_loop_cache(cache)).states is None:
+        return compute_losses(hidden)
+    return compute_gate_losses(loops, compute_losses, batch.scored_indices)
 
 
 def compute_cross_entropy(

@@ -34,6 +34,9 @@ def evaluate(
     sampler: str | None = None,
     seed: int = 0,
     soft_tokens: int | None = None,
+    loops: int | None = None,
+    exit_threshold: float | None = None,
+    exit_probability: float | None = None,
     eval_examples: Annotated[int | None, Range(1)] = None,
     mesh: str | None = None,
     output: str | Path | None = None,
@@ -48,6 +51,7 @@ def evaluate(
         samples: Scores a majority vote over this many replies, and its controls.
         thoughts: The number of thoughts. By default, the checkpoint's own.
         temperature, sampler, seed, soft_tokens: As for `Model.ask`.
+        loops, exit_threshold, exit_probability: As for `Model.ask`.
         eval_examples: Scores only this many questions.
         mesh: As for `train`.
         output: A new file for the predictions. By default, one in the run directory.
@@ -64,8 +68,13 @@ def evaluate(
     model, data = load(workdir, mesh=mesh), None if dataset is None else to_dataset(dataset)
     questions = model.select_questions(data, split, DataOptions.from_flags(options))
     questions = questions.take_first(eval_examples)
+    looping = {
+        "loops": loops,
+        "exit_threshold": exit_threshold,
+        "exit_probability": exit_probability,
+    }
     result, predictions = model.score(
-        questions, thoughts=thoughts, sampling=sampling, soft_tokens=soft_tokens
+        questions, thoughts=thoughts, sampling=sampling, soft_tokens=soft_tokens, **looping
     )
     count, digest = "own" if thoughts is None else thoughts, compute_fingerprint(questions.examples)
     name = f"eval-{questions.split}-{model.checkpoint.step}-{count}thoughts-{digest}"
@@ -74,6 +83,7 @@ def evaluate(
         name += f"-at{sampling.temperature}-seed{seed}"
     if soft_tokens:
         name += f"-soft{soft_tokens}"
+    name += "".join(f"-{flag}{value}" for flag, value in looping.items() if value)
     try:
         if output:
             hosts.run_on_leader(

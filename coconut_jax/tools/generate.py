@@ -28,6 +28,7 @@ def generate(
     sampler: str | None = None,
     seed: int = 0,
     soft_tokens: int | None = None,
+    loops: int | None = None,
 ) -> GenerationResult:
     """Answers one question, with each thought's most likely tokens.
 
@@ -37,7 +38,7 @@ def generate(
         workdir: The run directory.
         question: The question to answer.
         thoughts: The number of thoughts. By default, the checkpoint's own.
-        samples, temperature, sampler, seed, soft_tokens: As for `Model.ask`.
+        samples, temperature, sampler, seed, soft_tokens, loops: As for `Model.ask`.
 
     Example:
         print(coconut_jax.generate("runs/first", "Is Tom a lempus or scrompus?")["answer"])
@@ -51,6 +52,7 @@ def generate(
         sampler=sampler,
         seed=seed,
         soft_tokens=soft_tokens,
+        loops=loops,
     )
     return GenerationResult(
         text=reply.text,

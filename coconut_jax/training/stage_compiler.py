@@ -48,14 +48,13 @@ class CompiledStage(NamedTuple):
         peak, available = self.memory_use.peak, devices.get_machine().memory
         if available != DEFAULT_MEMORY_BYTES and peak > available:
             has_one_row = self.train_step.partition.rows == 1
+            remedy = "Use --lora_rank, more devices on the fsdp axis of --mesh, or larger devices."
+            if self.train_step.model.architecture.loops:
+                remedy = "Lower --loops or --backprop_loops."
             raise CoconutError(
                 f"The compiled train step needs {peak / 2**30:.1f} GiB on each device, which has "
-                f"{available / 2**30:.1f} GiB. It has {self.describe_plan()}.\n"
-                + (
-                    "Use --lora_rank, more devices on the fsdp axis of --mesh, or larger devices."
-                    if has_one_row
-                    else "Lower --micro_batch_size, or drop it."
-                )
+                f"{available / 2**30:.1f} GiB. It has {self.describe_plan()}. "
+                + (remedy if has_one_row else "Lower --micro_batch_size, or drop it.")
             )
 
 

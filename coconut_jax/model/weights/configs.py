@@ -46,6 +46,7 @@ KEYS_BY_FAMILY = {
     "mistral": QWEN2_KEYS,
     "qwen2": QWEN2_KEYS,
     "qwen3": QWEN2_KEYS | {"attention_bias": "attention_bias"},
+    "ouro": QWEN2_KEYS | {"loops": "total_ut_steps", "exit_probability": "early_exit_threshold"},
 }
 CLASSES = {
     "gpt2": "GPT2LMHeadModel",
@@ -85,7 +86,9 @@ def read_architecture(directory: Path) -> Architecture:
             raise CoconutError(
                 f"{path} describes a {family!r} model. Supported: {', '.join(KEYS_BY_FAMILY)}."
             )
-        config = transformers.AutoConfig.for_model(family, **stored).to_dict()
+        # Ouro's code is not in transformers. Its config is that of Qwen2, with two more keys.
+        config_type = "qwen2" if family == "ouro" else family
+        config = transformers.AutoConfig.for_model(config_type, **stored).to_dict()
     except (
         OSError,
         ValueError,
@@ -107,6 +110,10 @@ def read_architecture(directory: Path) -> Architecture:
             raise CoconutError(f"{path} sets layer_types, so it describes a 'ministral' model.")
         # A sliding window masks no key in a sequence that is no longer than the window.
         fields["context"] = min(fields["context"], config["sliding_window"] or fields["context"])
+    if family == "ouro":
+        if not fields["loops"]:
+            raise CoconutError(f"{path} describes an Ouro model, but lacks total_ut_steps.")
+        fields["exit_probability"] = fields["exit_probability"] or 1.0
     fields["mlp_width"] = fields["mlp_width"] or 4 * fields["width"]
     if rope:
         names = ROPE_KEYS if rope["rope_type"] == "llama3" else ["rope_theta"]
