@@ -12,6 +12,7 @@ from jax.flatten_util import ravel_pytree
 from coconut_jax.methods import Thinker
 from coconut_jax.model import transformer
 from coconut_jax.model.block import Block, Linear
+from coconut_jax.model.loops import draw_loop_count
 from coconut_jax.model.transformer import Transformer
 from coconut_jax.thinking import rollout
 from coconut_jax.thinking.thinker import compute_param_shapes
@@ -119,3 +120,12 @@ def test_the_gradient_through_convolutions_and_branches_equals_autodiff(monkeypa
     thinker, rows = make_last_stage(all_stages=True, max_stage=4)
     grads = assert_gradient_equals_autodiff(monkeypatch, thinker, rows, architecture)
     assert np.abs(grads["h_0"]["self_attn_k_conv"]["taps"]).min() > 0
+
+
+@pytest.mark.slow
+def test_the_gradient_through_a_drawn_and_truncated_loop_equals_autodiff(monkeypatch):
+    loops = {"loops": 6, "min_loops": 2, "backprop_loops": 2, "prelude_layers": 1}
+    architecture = create_small_backbone(loop_norm=True, **loops).architecture
+    assert draw_loop_count(architecture, np.uint32(1)) == 3  # So that slots are skipped.
+    grads = assert_gradient_equals_autodiff(monkeypatch, *make_last_stage(), architecture)
+    assert np.abs(grads["loop_adapter"]["kernel"]).min() > 0
