@@ -3,6 +3,7 @@ from .inference.scoring import score_reply as score_reply
 from .inference.tracing import Trace as Trace
 from .methods.settings import Settings as Settings
 from .model.factory import set_attention as set_attention
+from .model.interventions import Hook as Hook
 from .run.logging.events import Event as Event
 from .run.model import Model as Model
 from .run.model import load as load

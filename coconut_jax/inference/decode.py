@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from coconut_jax.model.attention import MASKED_POSITION, Cache, LayerCaches
+from coconut_jax.model.interventions import INTERVENTION
 from coconut_jax.model.loop_exit import get_loop_cache
 from coconut_jax.model.ops.paged_cache import paginate_cache
 from coconut_jax.model.transformer import Params, Transformer
@@ -172,6 +173,31 @@ def generate_after_thoughts(
     )
 
 
+def start_reply(
+    model: Transformer,
+    thinker: Thinker,
+    params: Params,
+    prompt: Prompt,
+    patch: Patch | None,
+    seeds: ExampleSeeds = None,
+) -> tuple[Transformer, Rollout]:
+    """Computes the thoughts. Returns them, and the model bound to the weights for the text."""
+    intervention = patch.intervention if patch else None
+
+    def add_intervention(thought_counts: Int[Array, " batch"]) -> Params:
+        if not intervention:
+            return params
+        starts = 1 + jnp.stack([prompt.length, prompt.length + thought_counts], axis=1)
+        entry = {INTERVENTION: intervention.replace(starts=starts)}
+        return thinker.with_backbone(params, thinker.get_backbone_params(params) | entry)
+
+    patch = patch and patch._replace(intervention=None)
+    rollout = thinker.think(model, add_intervention(prompt.thinks.sum(1)), prompt, seeds, patch)
+    # A thinker that halts has used fewer thoughts, so its text starts earlier.
+    backbone = thinker.get_backbone_params(add_intervention(rollout.thinks.sum(1)))
+    return model.with_params(model.prepare_params(backbone)), rollout
+
+
 def decode(
     model: Transformer,
     thinker: Thinker,
@@ -189,9 +215,7 @@ def decode(
     `patch` replaces some thoughts, and `seeds` turn on the thinker's own randomness. `sampler` and
     `mapped_axes` are passed to `generate_tokens`.
     """
-    model = model.with_dropout(0)
-    rollout = thinker.think(model, params, prompt, seeds, patch)
-    model = model.with_params(model.prepare_params(thinker.get_backbone_params(params)))
+    model, rollout = start_reply(model.with_dropout(0), thinker, params, prompt, patch, seeds)
     state = generate_after_thoughts(model, rollout, suffix, stop_criteria, sampler, mapped_axes)
     top_probabilities, top_tokens = jax.lax.top_k(
         jax.nn.softmax(model.logits(rollout.thoughts)), TOP_TOKEN_COUNT
@@ -222,4 +246,4 @@ def compute_thoughts(
     patch: Patch | None = None,
 ) -> Thoughts:
     """Returns the thought vectors of `prompt`. It has the signature that `map_rows` requires."""
-    return thinker.with_fixed_count().think(model, params, prompt, patch=patch).thoughts
+    return start_reply(model, thinker.with_fixed_count(), params, prompt, patch)[1].thoughts

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int
 
+from coconut_jax.inference.decode import start_reply
 from coconut_jax.model.ops.saved_activations import ActivationRecorder
 from coconut_jax.model.transformer import Params, Transformer
 from coconut_jax.thinking.context import Patch, Thoughts
@@ -44,11 +45,8 @@ def compute_activations(
     reply: Text,
 ) -> Activations:
     """Computes the thoughts, and then runs all input positions in one causal forward pass."""
-    rollout = thinker.think(model, params, prompt, patch=patch)
-    model, row_indices = (
-        model.with_params(thinker.get_backbone_params(params)),
-        jnp.arange(len(suffix))[:, None],
-    )
+    model, rollout = start_reply(model, thinker, params, prompt, patch)
+    row_indices = jnp.arange(len(suffix))[:, None]
     text = jnp.concatenate([suffix, reply.tokens], axis=1)
     inputs = jnp.concatenate([model.embed(prompt.question), rollout.inputs, model.embed(text)], 1)
     is_question_token = jnp.arange(prompt.question.shape[1]) < prompt.length[:, None]
@@ -78,6 +76,22 @@ def compute_activations(
     return Activations(jnp.stack([*states, output.hidden], 1), weights, thought_counts)
 
 
+def compute_thought_states(
+    model: Transformer,
+    thinker: Thinker,
+    _: None,
+    params: Params,
+    prompt: Prompt,
+    suffix: Suffix,
+    patch: Patch,
+) -> Float[Array, "batch layer thought width"]:
+    """Returns each layer's input at the positions whose inputs are the thoughts."""
+    no_reply = Text(suffix[:, :0], jnp.zeros(len(suffix), int))
+    states = compute_activations(model, thinker, None, params, prompt, suffix, patch, no_reply)[0]
+    positions = prompt.length[:, None] + 1 + jnp.arange(prompt.thinks.shape[1])
+    return jnp.take_along_axis(states[:, :-1], positions[:, None, :, None], axis=2, mode="clip")
+
+
 def compute_reply_log_probs(
     model: Transformer,
     thinker: Thinker,
@@ -88,8 +102,7 @@ def compute_reply_log_probs(
     patch: Patch,
     reply: Text,
 ) -> Float[Array, " batch"]:
-    rollout = thinker.think(model, params, prompt, patch=patch)
-    model = model.with_params(thinker.get_backbone_params(params))
+    model, rollout = start_reply(model, thinker, params, prompt, patch)
     hidden, _cache = read_text(model, rollout, jnp.hstack([suffix, reply.tokens[:, :-1]]))
     logits = model.logits(hidden[:, suffix.shape[1] :])
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, reply.tokens)
@@ -112,10 +125,12 @@ def compute_thought_gradients(
     """
     fixed_thinker = thinker.with_fixed_count()
     if fixed_thinker != thinker:
-        prompt = prompt._replace(thinks=thinker.think(model, params, prompt, patch=patch).thinks)
+        prompt = prompt._replace(
+            thinks=start_reply(model, thinker, params, prompt, patch)[1].thinks
+        )
 
     def sum_log_probs(offsets: Thoughts) -> Float[Array, ""]:
-        shifted = Patch(patch.mask, patch.vectors + offsets, noise=offsets)
+        shifted = patch._replace(vectors=patch.vectors + offsets, noise=offsets)
         return compute_reply_log_probs(
             model, fixed_thinker, None, params, prompt, suffix, shifted, reply
         ).sum()

@@ -1,8 +1,11 @@
-"""Validates the questions, replies and patches that users pass to a `Model`."""
+"""Validates the questions, replies, patches and hooks that users pass to a `Model`."""
 
+import dataclasses
 import numbers
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
@@ -10,7 +13,9 @@ from numpy.typing import ArrayLike
 from coconut_jax.data.example import Example
 from coconut_jax.data.readers.texts import FieldValueError, to_text
 from coconut_jax.inference.reasoner import EncodedPrompts, Reasoner, Reply
-from coconut_jax.runtime.errors import CoconutError
+from coconut_jax.model.architecture import Architecture
+from coconut_jax.model.interventions import SEGMENTS, SITES, Hook, Intervention
+from coconut_jax.runtime.errors import CoconutError, look_up, summarize_error
 from coconut_jax.runtime.flags import check_type
 from coconut_jax.thinking.context import Patch
 
@@ -47,19 +52,66 @@ def list_reply_texts(replies: Sequence[str | Reply], question_count: int) -> lis
     return texts
 
 
+def create_intervention(
+    hooks: Sequence[Hook] | None,
+    blocked: Sequence[Sequence[str]] | None,
+    architecture: Architecture,
+) -> Intervention | None:
+    """Validates `hooks`, and the pairs of segments `blocked`."""
+    if not all(isinstance(hook, Hook) for hook in hooks or ()):
+        raise CoconutError("hooks should be a list of coconut_jax.Hook.")
+    for hook in hooks or ():
+        _check_hook(hook, architecture)
+    pairs: list[Any] = []
+    for pair in blocked or ():
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise CoconutError(
+                "block_attention should be a list of pairs, as [('text', 'question')]."
+            )
+        pairs.append(
+            tuple(look_up("segment", x, dict(zip(SEGMENTS, SEGMENTS, strict=True))) for x in pair)
+        )
+    # Each call traces new copies, since a function may read variables that have changed.
+    copies = tuple(map(dataclasses.replace, hooks or ()))
+    return Intervention(copies, tuple(pairs)) if copies or pairs else None
+
+
+def _check_hook(hook: Hook, architecture: Architecture) -> None:
+    look_up("site", hook.site, dict.fromkeys(SITES))
+    look_up("segment", hook.segment, dict.fromkeys(SEGMENTS))
+    if not (_is_integer(hook.layer) and 0 <= hook.layer < architecture.depth):
+        raise CoconutError(
+            f"There is no layer {hook.layer!r}. Choose from 0 to {architecture.depth - 1}."
+        )
+    head_shape = architecture.heads, architecture.head_size
+    shape = head_shape if hook.site == "heads" else (architecture.width,)
+    expected = f"A hook at {hook.site!r} should be a JAX function from and to the shape {shape}"
+    try:
+        result = jax.eval_shape(lambda x: hook.function(x), jax.ShapeDtypeStruct(shape, np.float32))
+    except Exception as error:
+        raise CoconutError(f"{expected}. It failed ({summarize_error(error)}).") from error
+    if getattr(result, "shape", None) != shape:
+        raise CoconutError(f"{expected}. It returned {getattr(result, 'shape', result)}.")
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
 def create_patch(
-    replacements: Replacements | None, prompts: EncodedPrompts, reasoner: Reasoner
+    replacements: Replacements | None,
+    prompts: EncodedPrompts,
+    reasoner: Reasoner,
+    intervention: Intervention | None = None,
 ) -> Patch | None:
     """Returns `replacements` as arrays. A function sees the effects of the earlier replacements."""
-    if not replacements:
-        return None
+    replacements = replacements or {}
     count, shape = reasoner.layout.thoughts, (len(prompts.rows), reasoner.model.architecture.width)
     keys = _resolve_patch_keys(replacements, count)
-    if not prompts.rows:
+    if not prompts.rows or not (keys or intervention):
         return None
-    patch = Patch(
-        np.zeros((shape[0], count), bool), np.zeros((shape[0], count, shape[1]), np.float32)
-    )
+    thoughts = np.zeros((shape[0], count, shape[1]), np.float32)
+    patch = Patch(np.zeros((shape[0], count), bool), thoughts, intervention=intervention)
     for index in sorted(keys):
         if callable(vectors := replacements[keys[index]]):
             vectors = vectors(reasoner.compute_thoughts(prompts, patch)[:, index].copy())
@@ -80,8 +132,7 @@ def _resolve_patch_keys(replacements: Replacements, thought_count: int) -> dict[
     """Returns each key of `replacements`, by the non-negative index of its thought."""
     keys: dict[int, int] = {}
     for key in replacements:
-        is_integer = isinstance(key, numbers.Integral) and not isinstance(key, bool)
-        if not (is_integer and -thought_count <= key < thought_count):
+        if not (_is_integer(key) and -thought_count <= key < thought_count):
             raise CoconutError(
                 f"There is no thought {key!r} to patch among {thought_count}. "
                 "The keys of patch are integer indices, from 0."

@@ -157,6 +157,10 @@ class Reasoner:
         params = set_loop_count(self.params, np.asarray(count, np.int32))
         return dataclasses.replace(self, model=model, params=params, loop_count=count)
 
+    def without_skipped_loops(self) -> "Reasoner":
+        """Returns a copy in which every depth of the architecture is a layer that runs."""
+        return self.with_loops(self.loop_count) if self.loop_count else self
+
     def evaluate(self, examples: Sequence[Example]) -> Evaluation:
         """Generates a reply to each of `examples`, and scores it."""
         return self.score_replies(examples, *self.generate_replies(self.encode_prompts(examples)))
@@ -333,7 +337,8 @@ class Reasoner:
             )
             return Patch(np.zeros((row_count, thought_count), bool), vectors)
         padding = (0, 0), (0, thought_count - patch.mask.shape[1])
-        return jax.tree.map(lambda x: np.pad(x, (*padding, (0, 0))[: x.ndim]), patch)
+        arrays = jax.tree.map(lambda x: np.pad(x, (*padding, (0, 0))[: x.ndim]), patch[:3])
+        return Patch(*arrays)._replace(intervention=patch.intervention)
 
     def _generate_prefixes(self, prompts: EncodedPrompts) -> EncodedPrompts:
         """Generates text up to <bot> for each of `prompts`, and appends it to the row's prompt."""

@@ -47,8 +47,7 @@ class Trace(NamedTuple):
 def trace_activations(reasoner: Reasoner, prompts: EncodedPrompts, patch: Patch | None) -> Trace:
     """Decodes a reply to each of `prompts`, and returns the activations of every position."""
     rows, trace = prompts.rows, Trace([], [], [], [])
-    if reasoner.loop_count:  # So that the trace has no skipped loops.
-        reasoner = reasoner.with_loops(reasoner.loop_count)
+    reasoner = reasoner.without_skipped_loops()
     _require_trace_fits(reasoner, [len(row.prompt) for row in rows])  # Before any slow work.
     decoded, _ = reasoner.decode_greedily(prompts, patch)
     replies = [tokens[tokens >= 0].tolist() for tokens in decoded.tokens]

@@ -77,6 +77,7 @@ def attend(
     past: PastKeyValues = (),
     dropout: Dropout | None = None,
     save_activation: Callable[[Array], Array] = lambda x: x,
+    is_allowed: Callable[[Positions, Positions], Array] | None = None,
 ) -> Heads:
     """Computes causal attention over `past` and `current`.
 
@@ -90,12 +91,17 @@ def attend(
         past: Cached keys and values, with their positions.
         dropout: The mask for the attention weights.
         save_activation: Is applied to the result of each matmul and reduction.
+        is_allowed: Returns one more mask, given the positions of the queries and of the keys.
     """
     _, head_count, length, head_size = query.shape
     key_values = [*(key_value for key_value, _ in past), current]
     query_positions = positions[:, None, -length:, None]
     masks = [key_positions[:, None, None, :] < query_positions for _, key_positions in past]
     masks.append(jnp.tri(length, positions.shape[1], positions.shape[1] - length, bool))
+    if is_allowed:
+        all_positions = [*(key_positions for _, key_positions in past), positions]
+        allowed = (is_allowed(positions[:, -length:], keys) for keys in all_positions)
+        masks = list(map(jnp.logical_and, masks, allowed))
 
     def regroup_heads(x: Array, count: int) -> Array:
         """In grouped-query attention, the query heads of one key head act as one longer head."""

@@ -113,7 +113,9 @@ class Block(nn.Module):
         """Applies causal attention, with dropout on its weights."""
         seeds, rate = context.seeds, self.architecture.attention_dropout
         dropout = seeds and Dropout(rate, _select_layer(seeds.queries, context), seeds.keys)
-        return context.ops.attend(query, key, value, dropout)
+        output, key_value = context.ops.attend(query, key, value, dropout)
+        heads = context.ops.intervene("heads", context.depth, self.split_heads(output))
+        return heads.reshape(output.shape), key_value
 
     @nn.nowrap
     def apply_activation(self, x: TokenFeatures) -> TokenFeatures:

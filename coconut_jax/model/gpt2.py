@@ -29,5 +29,6 @@ class Gpt2Block(Block):
 
         inner = project("mlp_c_fc", architecture.mlp_width, norm(name="ln_2")(x))
         output = project("mlp_c_proj", width, self.apply_activation(inner))
+        output = context.ops.intervene("mlp", context.depth, output)
         x += self.apply_dropout(context, output, sublayer=1)
         return x, key_value

@@ -120,6 +120,7 @@ class LayerStack:
     def run_layer(
         self, x: TokenFeatures, depth: Depth, weights: Params, inputs: LayerInputs
     ) -> tuple[TokenFeatures, LayerOutputs]:
+        x = self.context.ops.intervene("residual", depth, x)
         x = constrain(self.layer_hook(depth, x) if self.layer_hook else x, "batch")
         ops = self.context.ops.replace(
             past=list(zip(inputs.past, self.past_positions, strict=True)),

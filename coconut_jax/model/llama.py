@@ -59,6 +59,7 @@ class LlamaBlock(Block):
         up = project("mlp_up_proj", architecture.mlp_width, z, architecture.mlp_bias)
         inner = self.apply_activation(gate) * up
         output = project("mlp_down_proj", width, inner, architecture.mlp_bias)
+        output = context.ops.intervene("mlp", context.depth, output)
         x += norm(name="post_attention_layernorm_2")(output) if is_ouro else output
         return x, key_value._replace(convolution_input=convolution_input)
 

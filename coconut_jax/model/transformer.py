@@ -18,6 +18,7 @@ from coconut_jax.model.attention import Cache, LayerCaches, Positions
 from coconut_jax.model.block import Block, LayerContext, Params
 from coconut_jax.model.dropout import DropoutSeeds, drop_features, fold_in
 from coconut_jax.model.gpt2 import Gpt2Block
+from coconut_jax.model.interventions import INTERVENTION
 from coconut_jax.model.layer_stack import (
     LayerHook,
     LayerInputs,
@@ -38,6 +39,7 @@ from coconut_jax.runtime.sharding import constrain, gather_weight
 SPANS = "spans"  # The entry of the parameters that `prepare_params` puts in place of the layers.
 BACKBONE_NAME = re.compile(
     r"wte|wpe|h_\d+|ln_f|lm_head|lora_(head_)?rows|loop_(adapter|norm|count)|early_exit_gate"
+    r"|backbone_intervention"
 )
 
 
@@ -136,6 +138,7 @@ class Transformer(nn.Module):
         """
         architecture = self.architecture
         ops = LayerOps(self.backend, self.dtype, architecture.width, positions, packing, (), None)
+        ops = ops.replace(intervention=self.variables["params"].get(INTERVENTION))
         input_recorder = recorder and recorder.restart(saved and saved.inputs)
         has_rotation = architecture.rotary and not self.wpe
         rotation = compute_rotation(architecture, ops.pack(positions)) if has_rotation else None

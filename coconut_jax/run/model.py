@@ -18,6 +18,7 @@ from coconut_jax.inference.batches import Batching
 from coconut_jax.inference.probe_inputs import (
     Replacements,
     create_examples,
+    create_intervention,
     create_patch,
     list_reply_texts,
     to_vectors,
@@ -28,6 +29,7 @@ from coconut_jax.inference.scoring import choose_scorer
 from coconut_jax.inference.voting import evaluate_vote_controls
 from coconut_jax.methods.settings import MAX_LOOPS, MAX_THOUGHTS
 from coconut_jax.model import factory
+from coconut_jax.model.interventions import Hook, Segment
 from coconut_jax.run import notes
 from coconut_jax.run.directory import RunDirectory
 from coconut_jax.run.questions import Questions, read_training_hashes, select_questions
@@ -70,6 +72,8 @@ class CallOptions(TypedDict, total=False):
 
     thoughts: int | None
     patch: Replacements | None
+    hooks: Sequence[Hook] | None
+    block_attention: Sequence[tuple[Segment, Segment]] | None
     loops: int | None
     exit_threshold: float | None
     exit_probability: float | None
@@ -115,6 +119,8 @@ class Model:
             patch: From a thought's index, counted from 0, to a vector that replaces it, or to one
                 for each question, or to a function from that thought's (question, width) array to
                 its replacement. The later thoughts are computed from the patched one.
+            hooks: A list of `Hook`s, which change activations inside the model.
+            block_attention: Pairs of segments. Queries in the first ignore keys in the second.
             loops: For a looped model, the number of loops. It may exceed the trained one.
             exit_threshold: A position stops looping once a loop changes its state, and those of
                 all earlier positions, by less than this fraction of their norms.
@@ -228,16 +234,23 @@ class Model:
 
     @contextlib.contextmanager
     def _prepare_call(
-        self, questions: Sequence[str], patch: Replacements | None = None, **reasoner_options: Any
+        self,
+        questions: Sequence[str],
+        patch: Replacements | None = None,
+        hooks: Sequence[Hook] | None = None,
+        block_attention: Sequence[tuple[Segment, Segment]] | None = None,
+        **reasoner_options: Any,
     ) -> Iterator[tuple[Reasoner, EncodedPrompts, Patch | None]]:
-        """Validates and encodes `questions` and `patch`, and enters the mesh of the weights."""
+        """Validates and encodes a call's arguments, and enters the mesh of the weights."""
         examples = create_examples(questions)
         with self.use_mesh():
             reasoner = self.create_reasoner(
                 batching=Batching(bucket_shapes=True), **reasoner_options
             )
+            reasoner = reasoner.without_skipped_loops() if hooks else reasoner
+            intervention = create_intervention(hooks, block_attention, reasoner.model.architecture)
             prompts = reasoner.encode_prompts(examples)
-            yield reasoner, prompts, create_patch(patch, prompts, reasoner)
+            yield reasoner, prompts, create_patch(patch, prompts, reasoner, intervention)
 
     def use_mesh(self) -> contextlib.AbstractContextManager[None]:
         """Makes the mesh of the weights the current one, which a `Reasoner` needs."""

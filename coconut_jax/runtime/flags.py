@@ -10,7 +10,7 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -98,6 +98,8 @@ def check_type(name: str, value: Any, annotation: Any) -> Any:
             expected.append(f"one of {', '.join(map(str, typing.get_args(member)))}")
         elif member is Any or _is_instance(value, typing.get_origin(member) or member):
             return value
+        elif typing.get_origin(member) is Sequence:
+            expected.append("a list")
     description = expected[0] if expected else "another type"
     raise CoconutError(f"--{name} should be {description}, not {repr(value)[:60]}.")
 

@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int, Key, UInt32
 
 from coconut_jax.model.attention import MASKED_POSITION, Cache, Positions
 from coconut_jax.model.dropout import fold_in
+from coconut_jax.model.interventions import Intervention
 from coconut_jax.model.ops.paged_cache import paginate_cache
 from coconut_jax.model.ops.saved_activations import ActivationRecorder
 from coconut_jax.model.transformer import Activations, ForwardPass, Params, Transformer
@@ -63,11 +64,15 @@ def return_unchanged(hidden: HiddenState, slot: Slot) -> HiddenState:
 
 
 class Patch(NamedTuple):
-    """An intervention: `vectors` replace the thoughts under `mask`, and `noise` shifts the rest."""
+    """`vectors` replace the thoughts under `mask`, and `noise` shifts the rest.
+
+    A thinker never receives an `intervention`, which inference moves into the backbone.
+    """
 
     mask: Bool[Tensor, "batch thought"]
     vectors: Float[Tensor, "batch thought width"]
     noise: Float[Tensor, "batch thought width"] | None = None
+    intervention: Intervention | None = None
 
     def apply(self, thoughts: Thoughts) -> Thoughts:
         noisy = thoughts if self.noise is None else thoughts + self.noise

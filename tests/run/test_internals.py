@@ -7,9 +7,10 @@ import transformers
 from helpers import EXAMPLES, ReferenceModel, create_small_backbone, make_stage_rows
 
 import coconut_jax
-from coconut_jax import CoconutError
+from coconut_jax import CoconutError, Hook
 from coconut_jax.data.example import Example
 from coconut_jax.inference import internals, tracing
+from coconut_jax.inference.probe_inputs import create_intervention, create_patch
 from coconut_jax.inference.reasoner import EncodedPrompts, Reasoner
 from coconut_jax.methods.catalog import BUILT_IN_METHODS
 from coconut_jax.model.transformer import Transformer
@@ -125,23 +126,102 @@ def test_every_methods_trace_reproduces_its_reply_and_its_gradient_is_total(meth
 
 
 @pytest.mark.slow
-def test_the_trace_of_pretrained_gpt2_matches_transformers():
+def test_the_trace_of_pretrained_gpt2_with_hooks_matches_transformers():
     torch, name = pytest.importorskip("torch"), "openai-community/gpt2"
     architecture, params, tokenizer = load_backbone(name)
-    params = jax.tree.map(np.asarray, params)
-    reasoner = Reasoner(Transformer(architecture), params, tokenizer, Layout(0, 2), 1)
+    params, is_kept = jax.tree.map(np.asarray, params), np.arange(12)[:, None] != 3
+    reasoner = Reasoner(Transformer(architecture), params, tokenizer, Layout(0, 2, True), 1)
     prompts = reasoner.encode_prompts([Example("Is Tom a lempus or a scrompus?", (), "")])
-    trace = tracing.trace_activations(reasoner, prompts._replace(max_new_tokens=1), None)
+    hooks = [
+        Hook("residual", 4, "thoughts", lambda x: 0.5 * x),
+        Hook("heads", 7, "question", lambda x: x * is_kept),
+        Hook("mlp", 9, "text", lambda x: -x),
+    ]
+    intervention = create_intervention(hooks, [("text", "question")], architecture)
+    prompts, (row,) = prompts._replace(max_new_tokens=1), prompts.rows
+    trace = tracing.trace_activations(
+        reasoner, prompts, create_patch({}, prompts, reasoner, intervention)
+    )
+
     reference = transformers.GPT2Model.from_pretrained(name, attn_implementation="eager").eval()
+    reference.wte.weight.data, length = torch.tensor(params["wte"]["embedding"]), len(row.prompt)
+
+    def scale(x, start, stop, factor):
+        return torch.cat([x[:, :start], x[:, start:stop] * factor, x[:, stop:]], 1)
+
+    head_mask = torch.tensor(is_kept.repeat(64))
+    reference.h[4].register_forward_pre_hook(
+        lambda _, x: (scale(x[0], length, length + 2, 0.5), *x[1:])
+    )
+    reference.h[7].attn.c_proj.register_forward_pre_hook(
+        lambda _, x: scale(x[0], 0, length, head_mask)
+    )
+    reference.h[9].mlp.register_forward_hook(lambda _, __, y: scale(y, length + 2, length + 3, -1))
+    mask = torch.full((length + 3, length + 3), -1e9).triu(1)
+    mask[-1, :length] = -1e9
     with torch.no_grad():
-        inputs = reference.wte(torch.tensor([prompts.rows[0].prompt]))
+        inputs = reference.wte(torch.tensor([row.prompt]))
         for _ in range(2):
             thought = reference(inputs_embeds=inputs).last_hidden_state[:, -1:]
             inputs = torch.cat([inputs, thought], 1)
-        output = reference(inputs_embeds=inputs, output_hidden_states=True, output_attentions=True)
+        output = reference(
+            inputs_embeds=torch.cat([inputs, reference.wte(torch.tensor([row.suffix]))], 1),
+            attention_mask=mask[None, None],
+            output_hidden_states=True,
+            output_attentions=True,
+        )
     states, attentions = torch.cat(output.hidden_states), torch.cat(output.attentions)
+    states[4:5] = scale(states[4:5], length, length + 2, 0.5)  # transformers records it unhooked.
     np.testing.assert_allclose(trace.hidden_states[0][:, :-1], states, rtol=1e-3, atol=2e-3)
     np.testing.assert_allclose(trace.attentions[0][..., :-1, :-1], attentions, atol=1e-4)
+
+
+def test_a_hook_acts_in_cached_passes_and_reads_its_variables_at_each_call(model):
+    params = jax.device_get(model.params)
+    reference = ReferenceModel(Backbone(model.config.architecture, params, model.tokenizer))
+    encoded = encode_examples(model.tokenizer, EXAMPLES["test"])
+    rows = [Layout(2, 2, True).build_row(model.tokenizer, example) for example in encoded]
+    factors = [0.5]
+    hook = Hook(site="residual", layer=0, segment="text", function=lambda x: x * factors[-1])
+    for factor in (0.5, -1):
+        factors.append(factor)
+        expected = []
+        for row in rows:
+            scales = np.where(np.arange(row.length - 1) >= len(row.prompt) + 2, factor, 1)[:, None]
+            expected.append(-reference.losses(row, layer_hook=lambda _, x, s=scales: x * s).sum())
+        actual = model.compute_log_probs(QUESTIONS, REPLIES, hooks=[hook])
+        np.testing.assert_allclose(actual, expected, atol=1e-4)
+
+
+def test_blocked_attention_hides_the_thoughts_from_the_text(model):
+    blocked = [("text", "thoughts")]
+    assert np.any(model.compute_thought_gradients(QUESTIONS, REPLIES)[:, 0])
+    gradients = model.compute_thought_gradients(QUESTIONS, REPLIES, block_attention=blocked)
+    assert not np.any(gradients)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"hooks": [Hook("keys", 0, "text", abs)]}, "Choose from: residual, heads, mlp"),
+        ({"hooks": [Hook("mlp", 1, "text", abs)]}, "no layer 1. Choose from 0 to 0"),
+        ({"hooks": [Hook("mlp", 0, "answer", abs)]}, "Choose from: question, thoughts, text"),
+        (
+            {"hooks": [Hook("heads", 0, "text", lambda x: x[0])]},
+            r"shape \(2, 8\). It returned \(8,",
+        ),
+        ({"hooks": [Hook("mlp", 0, "text", np.sin)]}, "should be a JAX function"),
+        ({"hooks": Hook("mlp", 0, "text", abs)}, "hooks should be a list"),
+        ({"hooks": [abs]}, "a list of coconut_jax.Hook"),
+        ({"block_attention": ("text", "question")}, "a list of pairs"),
+        ({"block_attention": [("text", "prompt")]}, "Choose from: question, thoughts, text"),
+        ({"loops": 2}, "This run has no loops"),
+    ],
+)
+def test_an_invalid_intervention_gets_one_line_with_the_valid_values(model, options, message):
+    with pytest.raises(CoconutError, match=message) as raised:
+        model.ask(QUESTIONS, **options)
+    assert "\n" not in str(raised.value)
 
 
 def test_sentences_end_at_punctuation_but_not_at_a_decimal_point():

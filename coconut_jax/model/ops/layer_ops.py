@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 from coconut_jax.model.attention import Heads, KeyValue, PastKeyValues, Positions, attend
 from coconut_jax.model.convolution import gather_history
 from coconut_jax.model.dropout import Dropout
+from coconut_jax.model.interventions import Intervention, Site
 from coconut_jax.model.ops import cpu_matmul
 from coconut_jax.model.ops.branch_attention import attend_in_branches
 from coconut_jax.model.ops.kernels import CausalKernel, MaskedKernel
@@ -82,6 +83,13 @@ class LayerOps(flax.struct.PyTreeNode):
     packing: Packing | None
     past: PastKeyValues
     recorder: ActivationRecorder | None
+    intervention: Intervention | None = None
+
+    def intervene(self, site: Site, depth: Array | int, x: Array) -> Array:
+        """Returns the activation `x`, after any intervention at `site` and `depth`."""
+        if not self.intervention:
+            return x
+        return self.pack(self.intervention.apply(site, depth, self.positions, self.unpack(x)))
 
     def dot(
         self,
@@ -104,13 +112,24 @@ class LayerOps(flax.struct.PyTreeNode):
         """Returns causal attention with its heads concatenated, and the new cache entries."""
         query, key, value = map(self._unpack_heads, (query, key, value))
         current, backend = KeyValue(key, value), self.backend
+        is_allowed = (
+            self.intervention.is_allowed
+            if self.intervention and self.intervention.blocked
+            else None
+        )
         if backend.is_branched and backend.masked_attention:
             output = attend_in_branches(
                 backend.masked_attention, query, current, self.positions, self.past
             )
-        elif self.past or self.recorder:
+        elif self.past or self.recorder or is_allowed:
             output = attend(
-                query, current, self.positions, self.past, dropout, self._save_activation
+                query,
+                current,
+                self.positions,
+                self.past,
+                dropout,
+                self._save_activation,
+                is_allowed,
             )
         elif backend.fused_attention:
             lengths = jnp.full(len(query), query.shape[2])
