@@ -84,7 +84,7 @@ class Loop(flax.struct.PyTreeNode):
                 is_last = slot == architecture.loops - 1
                 return Carry(*carry.progress.update(carry.state, state, outputs, is_last)), outputs
 
-            def skip() -> tuple[Carry, LayerOutputs]:
+            def skip() -> tuple[Carry, Any]:
                 return carry, carry.progress.outputs if carry.progress else zero_outputs
 
             is_used = (slot >= first_slot) & (not carry.progress or carry.progress.is_running.any())

@@ -34,6 +34,7 @@ from coconut_jax.model.ops.layer_ops import Backend, LayerOps
 from coconut_jax.model.ops.matmul import einsum, get_precision
 from coconut_jax.model.ops.packing import Packing
 from coconut_jax.model.ops.saved_activations import ActivationRecorder, SavedActivations
+from coconut_jax.runtime.errors import CoconutError
 from coconut_jax.runtime.sharding import constrain, gather_weight
 
 SPANS = "spans"  # The entry of the parameters that `prepare_params` puts in place of the layers.
@@ -262,6 +263,8 @@ def compute_param_shapes(architecture: Architecture) -> Params:
 
 def unroll_layers(architecture: Architecture, params: Params) -> tuple[Architecture, Params]:
     """Returns the same model with a copy of a layer's weights for each depth at which it runs."""
+    if architecture.loops or not architecture.rotary:
+        raise CoconutError("transformers has no model with --loops or --norotary to export to.")
     layers = {f"h_{depth}": params[f"h_{i}"] for depth, i in enumerate(architecture.layer_indices)}
     unrolled = dataclasses.replace(architecture, layers=architecture.depth, layer_order=())
     return unrolled, params | layers

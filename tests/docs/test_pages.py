@@ -10,6 +10,9 @@ from helpers import ROOT, read_code_blocks, read_lines
 
 import coconut_jax
 from coconut_jax.commands.cli import main
+from coconut_jax.data.example import SPLITS
+from coconut_jax.data.tasks import named
+from coconut_jax.tools.analysis import loop_sweep, sweeps
 
 # Flags that are appended to each command to shorten it.
 EXTRA_FLAGS = {"train": ["--max_steps=2"], "table": ["--max_steps=2"], "analyze": [], "eval": []}
@@ -50,6 +53,7 @@ def test_probing_page_runs(finished, tmp_path):
     assert namespace["vectors"].shape == (7, 2, 16)
     assert namespace["effects"]["untouched"] == finished["accuracy"] > 0
     assert namespace["gradients"].shape == (7, 2, 16)
+    assert all(namespace["ablated"] != namespace["log_probs"])
 
 
 @pytest.mark.slow
@@ -75,6 +79,23 @@ def test_reinforcement_learning_page_runs(finished, tmp_path):
     coconut_jax.share("runs/brief", "shared")
     assert [path.name for path in (tmp_path / "shared").rglob("*.jsonl")] == ["metrics.jsonl"]
     assert list(tmp_path.glob("runs/grpo/predictions/*8samples*.png"))
+
+
+@pytest.mark.slow
+def test_loops_page_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sweeps, "EXAMPLES_PER_EXTRA_LENGTH", 4)
+    monkeypatch.setattr(sweeps, "EXTRA_LENGTH_COUNT", 0)
+    monkeypatch.setattr(loop_sweep, "LENGTH_FACTORS", (1.5,))
+    monkeypatch.setattr(named, "_to_split_sizes", lambda *_: dict.fromkeys(SPLITS, 64))
+    run_shell_blocks("loops", ["--max_steps=2", "--min_epoch_size=0", "--max_new_tokens=3"])
+    assert "Loops per position: 8." in capsys.readouterr().out
+    assert read_lines(tmp_path / "runs/loops/metrics.jsonl")[0]["loop_count"] in (4, 5, 6)
+    analysis = json.loads((tmp_path / "runs/loops/analysis/analysis.json").read_text())
+    sweep = analysis["runs"][0]["loops"]
+    assert (sweep["loops"], sweep["steps"][-1]) == ([1, 2, 3, 4, 5, 6, 8, 12, 24], 6)
+    assert "loops" in analysis["figures"]
+    with pytest.raises(coconut_jax.CoconutError, match="no model with --loops"):
+        coconut_jax.export("runs/loops", "exported")
 
 
 @pytest.mark.release

@@ -29,8 +29,9 @@ SCHEDULE = {"batch_size": 8, "epochs": 2, "epochs_per_stage": 1, "cot_epochs": 0
 # None of these values is a default.
 THOUGHT_SETTINGS = {"chain_thoughts": 3, "max_stage": 1, "thoughts_per_step": 2}
 LORA_SETTINGS = {"lora_rank": 2, "lora_alpha": 3.0}
+LOOP_SETTINGS = {"loops": 2, "min_loops": 1, "prelude_layers": 1}
 METHOD_FLAGS = {
-    POLICY_CASE: {"layer_order": "0,0", **LORA_SETTINGS},
+    POLICY_CASE: {"layer_order": "0,0", **LOOP_SETTINGS, **LORA_SETTINGS},
     "pause": {"pauses": 2},
     "pccot": {"iterations": 1},
     "lotus": {"thoughts_per_block": 2},

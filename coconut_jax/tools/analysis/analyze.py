@@ -35,7 +35,9 @@ from coconut_jax.tools.analysis.attention import FactAttention, measure_fact_att
 from coconut_jax.tools.analysis.controls import InterventionEffect, ThoughtIntervention
 from coconut_jax.tools.analysis.figures import FIGURES, draw_figures
 from coconut_jax.tools.analysis.hops import BranchCurve, collect_branch_curves
+from coconut_jax.tools.analysis.loop_sweep import LoopSweep, sweep_loops
 from coconut_jax.tools.analysis.page import render_report
+from coconut_jax.tools.analysis.patching import PatchingMap
 
 REPORT_EXAMPLE_COUNT = 30  # The number of examples that a reader can select in the report.
 
@@ -59,6 +61,9 @@ class RunAnalysis(ModelInfo, Accuracy, ScoreContext):
     by_thoughts: list[sweeps.ThoughtCountResult]
     controls: dict[str, InterventionEffect] | None
     causal: dict[str, list[InterventionEffect]] | None
+    without_question: InterventionEffect | None
+    patching: PatchingMap | None
+    loops: LoopSweep | None
     counterfactuals: counterfactuals.PairAccuracies | None
     by_length: list[sweeps.ProofLengthResult]
     search: search.SearchAnalysis | None
@@ -198,6 +203,9 @@ def _analyze_run(model: Model, questions: Questions, label: str) -> RunAnalysis:
         by_thoughts=sweeps.sweep_thought_counts(run),
         controls=intervention.replace_all_thoughts() if intervention else None,
         causal=intervention.replace_each_thought() if intervention else None,
+        without_question=intervention.hide_question() if intervention else None,
+        patching=intervention.patch_activations() if intervention else None,
+        loops=sweep_loops(run) if model.config.architecture.loops else None,
         counterfactuals=counterfactuals.score_pairs(run) if has_graphs else None,
         by_length=sweeps.sweep_proof_lengths(run),
         search=search_analysis,

@@ -15,8 +15,10 @@ from coconut_jax.inference.intervals import (
     compute_accuracy,
     compute_paired_difference,
 )
+from coconut_jax.model.interventions import Intervention
 from coconut_jax.thinking.context import Patch
 from coconut_jax.tools.analysis.analyzed_run import AnalyzedRun
+from coconut_jax.tools.analysis.patching import PatchingMap, patch_activations
 
 Thoughts = Float[np.ndarray, "example thought width"]
 ThoughtCounts = Int[np.ndarray, " example"]  # The number of thoughts that each example uses.
@@ -83,20 +85,33 @@ class ThoughtIntervention:
         By default, all thoughts are replaced. With `thought_index`, only that thought is replaced,
         and the later thoughts are recomputed.
         """
-        run, positions = self._run, np.arange(self._run.thought_count)
+        positions = np.arange(self._run.thought_count)
         vectors = CONTROLS[control](self._thoughts, self._counts, np.random.default_rng(0))
         mask = positions < self._counts[:, None]
         if thought_index is not None:
             mask &= positions == thought_index
-        patch = Patch(mask, vectors.astype(np.float32))
+        is_vacuous = bool(np.allclose(vectors[mask], self._thoughts[mask]))
+        return self._measure_effect(Patch(mask, vectors.astype(np.float32)), is_vacuous)
+
+    def hide_question(self) -> InterventionEffect:
+        """Returns the effect if the text attends only to the thoughts and to itself."""
+        patch = self._reasoner.pad_patch(len(self._counts), None)
+        intervention = Intervention(blocked=(("text", "question"),))
+        return self._measure_effect(patch._replace(intervention=intervention), is_vacuous=False)
+
+    def patch_activations(self) -> PatchingMap:
+        return patch_activations(self._reasoner, self._prompts)
+
+    def _measure_effect(self, patch: Patch, is_vacuous: bool) -> InterventionEffect:
         replies = self._reasoner.generate_replies(self._prompts, patch)
-        after, before = self._reasoner.score_replies(run.examples, *replies), run.baseline
+        after = self._reasoner.score_replies(self._run.examples, *replies)
+        before = self._run.baseline
         pairs = zip(before.predictions, after.predictions, strict=True)
         return InterventionEffect(
             **compute_accuracy(after.outcomes),
             **compute_paired_difference(before.outcomes, after.outcomes),
             texts_changed=sum(old["text"] != new["text"] for old, new in pairs),
-            vacuous=bool(np.allclose(vectors[mask], self._thoughts[mask])),
+            vacuous=is_vacuous,
         )
 
     def replace_all_thoughts(self) -> dict[str, InterventionEffect]:

@@ -17,7 +17,9 @@ from coconut_jax.runtime.plotting import (
     get_series_style,
 )
 from coconut_jax.tools.analysis.evidence_figures import draw_evidence, draw_frontier, draw_hops
+from coconut_jax.tools.analysis.loop_sweep import draw_loop_sweep
 from coconut_jax.tools.analysis.output_categories import OUTPUT_CATEGORIES
+from coconut_jax.tools.analysis.patching import draw_patching_map
 from coconut_jax.tools.analysis.tree_figure import draw_search_tree
 from coconut_jax.tools.analysis.verdict import RunMapping
 
@@ -39,12 +41,14 @@ BASELINE_STYLES: tuple[dict[str, Any], ...] = (
 )
 
 
-def draw_side_by_side(draw_run: Callable[..., None], row_count: int = 1) -> DrawFigure:
+def draw_side_by_side(
+    draw_run: Callable[..., None], row_count: int = 1, share_y: bool = True
+) -> DrawFigure:
     """Extends `draw_run`, which draws on a column of `row_count` axes, to a column for each run."""
 
     def draw_all_runs(runs: Sequence[RunMapping]) -> Figure:
         figure = Figure(figsize=(2 + 4 * len(runs), 1.1 + 2.7 * row_count), layout="constrained")
-        grid = figure.subplots(row_count, len(runs), squeeze=False, sharey="row")
+        grid = figure.subplots(row_count, len(runs), squeeze=False, sharey=share_y and "row")
         legend: dict[str, Any] = {}
         for run, column in zip(runs, grid.T, strict=True):
             draw_run(run, *column)
@@ -222,6 +226,8 @@ FIGURES: dict[str, tuple[DrawFigure, Callable[[RunMapping], object]]] = {
     "controls": (draw_side_by_side(draw_controls), lambda run: run["controls"]),
     "causal": (draw_side_by_side(draw_causal_controls), lambda run: run["causal"]),
     "accuracy_by_thoughts": (draw_side_by_side(draw_accuracy_by_thoughts), lambda run: True),
+    "patching": (draw_side_by_side(draw_patching_map, share_y=False), lambda run: run["patching"]),
+    "loops": (draw_side_by_side(draw_loop_sweep, 2, share_y=False), lambda run: run["loops"]),
     "kinds": (draw_side_by_side(draw_output_categories), lambda run: run["graphs"]),
     "frontier": (draw_frontier, lambda run: run["evidence"]),
     "evidence": (draw_evidence, lambda run: run["evidence"] and run["evidence"]["trained"]),

@@ -46,7 +46,9 @@ def sweep_loops(run: AnalyzedRun) -> LoopSweep:
     loops = sorted({round(x) for x in (*counts, *np.multiply(LOOP_FACTORS, trained_count))})
     reasoners = [run.reasoner.with_loops(count, capacity=loops[-1]) for count in loops]
     evaluations = [reasoner.evaluate(run.examples) for reasoner in reasoners]
-    for example, *predictions in zip(run.examples, *(x.predictions for x in evaluations), strict=True):
+    for example, *predictions in zip(
+        run.examples, *(x.predictions for x in evaluations), strict=True
+    ):
         groups[len(example.steps)].append((example, predictions))
     outcomes = {
         steps: [[prediction["correct"] for prediction in row] for _, row in group]
@@ -54,7 +56,9 @@ def sweep_loops(run: AnalyzedRun) -> LoopSweep:
     }
     for steps in {round(factor * config.longest_proof) for factor in LENGTH_FACTORS} - set(groups):
         if examples := generate_longer_examples(run, steps):
-            outcomes[steps] = np.transpose([x.evaluate(examples).outcomes for x in reasoners]).tolist()
+            outcomes[steps] = np.transpose(
+                [x.evaluate(examples).outcomes for x in reasoners]
+            ).tolist()
     longest, lengths = groups[max(groups)], sorted(outcomes)
     return LoopSweep(
         loops=loops,
@@ -90,7 +94,11 @@ def draw_loop_sweep(run: RunMapping, accuracy_axes: Axes, decoded_axes: Axes) ->
     loops = label_values(sweep["loops"], sweep["trained_loops"])
     steps = label_values(sweep["steps"], sweep["trained_steps"])
     draw_heat_map(accuracy_axes, 100 * np.array(sweep["accuracy"]), steps, loops, (0, 100))
-    accuracy_axes.set(xlabel="loops (*: beyond training)", ylabel="accuracy (%), by\nsteps in the proof")
+    accuracy_axes.set(
+        xlabel="loops (*: beyond training)", ylabel="accuracy (%), by\nsteps in the proof"
+    )
     if shares := sweep["decoded_steps"]:
-        draw_heat_map(decoded_axes, 100 * np.array(shares), range(1, len(shares) + 1), loops, (0, 100))
+        draw_heat_map(
+            decoded_axes, 100 * np.array(shares), range(1, len(shares) + 1), loops, (0, 100)
+        )
     decoded_axes.set(xlabel="loops", ylabel="answers (%), by the\nstep that they name")

@@ -27,7 +27,9 @@ def patch_activations(reasoner: Reasoner, prompts: EncodedPrompts) -> PatchingMa
     """Patches each of `prompts` from the one before it. Later thoughts are computed again."""
     reasoner, rows = reasoner.without_skipped_loops(), prompts.rows[:MAX_QUESTION_COUNT]
     empty_patch = reasoner.pad_patch(len(rows), None)
-    sources = np.roll(reasoner.map_rows(compute_thought_states, None, rows, empty_patch).arrays, 1, 0)
+    sources = np.roll(
+        reasoner.map_rows(compute_thought_states, None, rows, empty_patch).arrays, 1, 0
+    )
     tokens = reasoner.decode_greedily(prompts._replace(rows=rows), None).arrays.tokens
     lengths = (tokens >= 0).sum(1)
     replies = Text(np.maximum(tokens[:, : lengths.max()], 0), lengths)
@@ -36,7 +38,9 @@ def patch_activations(reasoner: Reasoner, prompts: EncodedPrompts) -> PatchingMa
 
     def score_replies(layer: int, thought: int) -> np.ndarray:
         layers = np.where(thought < shared_counts, layer, -1)
-        intervention = Intervention(patch=ResidualPatch(layers, starts + thought, sources[:, layer, thought]))
+        intervention = Intervention(
+            patch=ResidualPatch(layers, starts + thought, sources[:, layer, thought])
+        )
         patch = empty_patch._replace(intervention=intervention)
         outputs = reasoner.map_rows(
             compute_reply_log_probs, None, rows, patch, replies, scored_token_count=lengths.max()

@@ -2,13 +2,12 @@
 
 import collections
 import statistics
-from collections.abc import Sequence
 from typing import NotRequired
 
 from coconut_jax.data.example import Example
 from coconut_jax.data.tasks.named import generate_with_step_count
 from coconut_jax.inference.intervals import Accuracy, compute_accuracy
-from coconut_jax.inference.reasoner import Evaluation, Reasoner
+from coconut_jax.inference.reasoner import Evaluation
 from coconut_jax.methods.stage import Proofs
 from coconut_jax.run.config import Config
 from coconut_jax.tokens.layout import encode_examples
@@ -104,21 +103,24 @@ def sweep_proof_lengths(run: AnalyzedRun) -> list[ProofLengthResult]:
 
     results = {steps: make_result(steps, group, generated=False) for steps, group in groups.items()}
     for steps in range(config.longest_proof + 1, config.longest_proof + 1 + EXTRA_LENGTH_COUNT):
-        toy_data, reasoner = config.settings.toy_data, run.reasoner
-        examples = generate_with_step_count(
-            run.dataset, toy_data, config.data_options, steps, EXAMPLES_PER_EXTRA_LENGTH
-        )
-        extended_reasoner = reasoner.with_thoughts(steps * run.thoughts_per_step)
-        if steps in results or not examples or not _fits_context(extended_reasoner, examples):
+        if steps in results or not (examples := generate_longer_examples(run, steps)):
             continue
+        reasoner = run.reasoner
         results[steps] = make_result(steps, reasoner.evaluate(examples).outcomes, generated=True)
         if run.thought_count:
-            outcomes = extended_reasoner.evaluate(examples).outcomes
+            outcomes = (
+                reasoner.with_thoughts(steps * run.thoughts_per_step).evaluate(examples).outcomes
+            )
             results[steps]["with_more_thoughts"] = compute_accuracy(outcomes)
     return [results[steps] for steps in sorted(results)]
 
 
-def _fits_context(reasoner: Reasoner, examples: Sequence[Example]) -> bool:
-    tokenizer, context = reasoner.tokenizer, reasoner.model.architecture.context
-    rows = (reasoner.layout.build_row(tokenizer, e) for e in encode_examples(tokenizer, examples))
-    return all(row.length <= context for row in rows)
+def generate_longer_examples(run: AnalyzedRun, steps: int) -> list[Example]:
+    """Returns new examples of `steps` steps, or [] if there are none that fit the context."""
+    config, tokenizer = run.model.config, run.model.tokenizer
+    examples = generate_with_step_count(
+        run.dataset, config.settings.toy_data, config.data_options, steps, EXAMPLES_PER_EXTRA_LENGTH
+    )
+    layout = run.reasoner.with_thoughts(steps * run.thoughts_per_step).layout
+    rows = (layout.build_row(tokenizer, e) for e in encode_examples(tokenizer, examples))
+    return examples if all(row.length <= config.architecture.context for row in rows) else []

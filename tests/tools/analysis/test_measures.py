@@ -17,7 +17,7 @@ from coconut_jax.thinking.rollout import think
 from coconut_jax.thinking.thinker import compute_token_losses
 from coconut_jax.tokens.batching import Sizes, make_batch
 from coconut_jax.tokens.layout import Layout, encode_examples
-from coconut_jax.tools.analysis import controls, search, values, verdict
+from coconut_jax.tools.analysis import controls, loop_sweep, patching, search, values, verdict
 
 # The small model tokenizes these concept names as bytes, so their token counts differ.
 EXAMPLES = [
@@ -84,6 +84,36 @@ def test_only_the_identity_control_leaves_the_losses_unchanged(backbone):
         )
         changed = np.abs(losses - baseline_losses).max(1) > 1e-4
         assert changed.tolist() == [name != "themselves"] * 4
+
+
+def test_the_patching_map_equals_the_reference_with_another_questions_activation(mesh, backbone):
+    tokenizer, reference = backbone.tokenizer, ReferenceModel(backbone)
+    reasoner = Reasoner(
+        Transformer(backbone.architecture), backbone.params, tokenizer, Layout(0, 2, True), 3
+    )
+    prompts = reasoner.encode_prompts(
+        [Example(x, (), "") for x in ("is 3 odd?", "Well, is 8 odd?")]
+    )
+    prompts, expected = prompts._replace(max_new_tokens=3), []
+    for row, source in zip(prompts.rows, prompts.rows[::-1], strict=True):
+        states, start = [], len(row.prompt)
+        reference.hidden(reference.inputs(source), lambda _, x, s=states: s.append(x) or x)
+
+        def patch(layer, x, start=start, vector=states[1][len(source.prompt) + 1]):
+            return np.where((layer == 1) & (np.arange(len(x)) == start + 1)[:, None], vector, x)
+
+        row = row._replace(target=reference.decode(row, tokenizer.eos, 3))
+        expected.append(reference.losses(row).sum() - reference.losses(row, layer_hook=patch).sum())
+    result = patching.patch_activations(reasoner, prompts)
+    assert (result["layers"], result["thoughts"]) == ([0, 1], [0, 1])
+    assert abs(np.mean(expected)) > 1e-3
+    assert result["effects"][1][1] == pytest.approx(np.mean(expected), abs=1e-4)
+
+
+def test_a_decoded_answer_names_the_steps_that_end_in_its_last_word():
+    example = Example("?", ("Al is a b.", "Every b is a c.", "..."), "c")
+    matches = loop_sweep.match_steps(example, [{"answer": x} for x in ("b", "Al is a c.", "")])
+    assert matches == [[True, False, False], [False, True, False], [False] * 3]
 
 
 def test_swapping_and_reordering_move_every_thought():

@@ -92,7 +92,7 @@ def test_runs_with_graphs_get_every_analysis_that_applies(graph_analysis):
         json.loads(Path(graph_analysis["report"]).with_name("analysis.json").read_text())
         == graph_analysis
     )
-    assert len(graph_analysis["figures"]) == 12
+    assert len(graph_analysis["figures"]) == 13
     trained = [point["trained"] for point in coconut["by_thoughts"]]
     assert trained == ["earlier", "never", "now", "never", "never", "never", "never"]
     assert not [warning for warning in coconut["warnings"] if "never trained" in warning]
@@ -116,6 +116,7 @@ def test_analyses_that_need_no_graph_run_on_other_data(text_analysis):
     (run,) = text_analysis["runs"]
     assert " ".join(run["attention"]["facts"]) == run["samples"][0]["question"]
     assert set(text_analysis["figures"]) == {
+        "patching",
         "attention",
         *("controls", "causal", "accuracy_by_thoughts", "accuracy_by_length"),
     }
