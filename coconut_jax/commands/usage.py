@@ -12,7 +12,8 @@ from coconut_jax.training.presets import PRESETS
 # Importing `NAMED_DATASETS` takes a second, so --help uses this copy. A test checks for omissions.
 DATASET_NAMES = (
     *("prosqa", "prosqa_balanced", "prosqa_mixed", "prosqa_toy", "prosqa_official"),
-    *("prontoqa", "prontoqa_balanced", "routes", "two_people", "arithmetic", "arithmetic_easy"),
+    *("prontoqa", "prontoqa_balanced", "chains", "routes", "two_people"),
+    *("arithmetic", "arithmetic_easy"),
     *("gsm8k", "gsm8k_aug", "multiplication", "svamp", "gsm_hard", "multiarith"),
 )
 FLAGFILE_FLAG = Flag(str, "Read more flags from this file, one to a line.")

@@ -86,6 +86,7 @@ def test_loops_page_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sweeps, "EXAMPLES_PER_EXTRA_LENGTH", 4)
     monkeypatch.setattr(sweeps, "EXTRA_LENGTH_COUNT", 0)
     monkeypatch.setattr(loop_sweep, "LENGTH_FACTORS", (1.5,))
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
     monkeypatch.setattr(named, "_to_split_sizes", lambda *_: dict.fromkeys(SPLITS, 64))
     run_shell_blocks("loops", ["--max_steps=2", "--min_epoch_size=0", "--max_new_tokens=3"])
     assert "Loops per position: 8." in capsys.readouterr().out

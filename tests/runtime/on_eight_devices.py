@@ -18,7 +18,7 @@ from helpers import (
     save_checkpoint,
 )
 
-from coconut_jax.model import lora
+from coconut_jax.model import layer_stack, lora
 from coconut_jax.model.ops import kernels, paged_cache
 from coconut_jax.model.ops.layer_ops import Backend
 from coconut_jax.model.transformer import Transformer
@@ -44,6 +44,7 @@ BACKBONES = {
         **LLAMA | {"heads": 8, "key_heads": 4, "width": 32, "mlp_width": 64, "vocabulary": 320}
     ),
 }
+LOOPED = create_small_backbone(width=32, vocabulary=320, loops=3, min_loops=1, loop_norm=True)
 MESHES = ("data=8", "fsdp=8", "data=2,tensor=4", "data=2,fsdp=2,tensor=2")
 
 
@@ -63,7 +64,7 @@ class TrainingResult(NamedTuple):
 @functools.cache
 def train_on_mesh(family, mesh):
     """Trains the model of `family` for three updates on `mesh`."""
-    architecture, params, _ = BACKBONES[family]
+    architecture, params, _ = (BACKBONES | {"looped": LOOPED})[family]
     with jax.set_mesh(devices.make_mesh(mesh)):
         step, shape = make_train_step(Transformer(architecture))
         state, losses = step.initialize_state(params), []
@@ -82,6 +83,12 @@ def train_on_mesh(family, mesh):
 def test_losses_on_every_mesh_match_a_single_device(family, mesh):
     expected = train_on_mesh(family, "data=1").losses
     assert train_on_mesh(family, mesh).losses == pytest.approx(expected, abs=1e-5)
+
+
+def test_losses_of_looped_and_scanned_layers_on_a_mesh_match_a_single_device(monkeypatch):
+    monkeypatch.setattr(layer_stack, "MAX_UNROLLED_LAYERS", 1)
+    expected = train_on_mesh("looped", "data=1").losses
+    assert train_on_mesh("looped", MESHES[-1]).losses == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize("method", ["codi", "pccot", "sim_cot"])

@@ -98,8 +98,9 @@ def test_the_patching_map_equals_the_reference_with_another_questions_activation
     for row, source in zip(prompts.rows, prompts.rows[::-1], strict=True):
         states, start = [], len(row.prompt)
         reference.hidden(reference.inputs(source), lambda _, x, s=states: s.append(x) or x)
+        vector = states[1][len(source.prompt) + 1]
 
-        def patch(layer, x, start=start, vector=states[1][len(source.prompt) + 1]):
+        def patch(layer, x, start=start, vector=vector):
             return np.where((layer == 1) & (np.arange(len(x)) == start + 1)[:, None], vector, x)
 
         row = row._replace(target=reference.decode(row, tokenizer.eos, 3))
