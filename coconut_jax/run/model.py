@@ -121,11 +121,7 @@ class Model:
                 its replacement. The later thoughts are computed from the patched one.
             hooks: A list of `Hook`s, which change activations inside the model.
             block_attention: Pairs of segments. Queries in the first ignore keys in the second.
-            loops: For a looped model, the number of loops. It may exceed the trained one.
-            exit_threshold: A position stops looping once a loop changes its state, and those of
-                all earlier positions, by less than this fraction of their norms.
-            exit_probability: Ouro: a position's output is that of the first loop at which the exit
-                gate's cumulative probability reaches this.
+            loops, exit_threshold, exit_probability: As for `evaluate`.
             samples: Samples this many replies, and returns the first with the most common answer.
             temperature: With the sampler "thoughts", the standard deviation of the noise on each
                 thought. With the others, the sampling temperature of the text. By default, 0.6.

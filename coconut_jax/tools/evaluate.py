@@ -51,7 +51,11 @@ def evaluate(
         samples: Scores a majority vote over this many replies, and its controls.
         thoughts: The number of thoughts. By default, the checkpoint's own.
         temperature, sampler, seed, soft_tokens: As for `Model.ask`.
-        loops, exit_threshold, exit_probability: As for `Model.ask`.
+        loops: For a looped model, the number of loops. It may exceed the trained one.
+        exit_threshold: A position stops looping once a loop changes its state, and those of all
+            earlier positions, by less than this fraction of their norms.
+        exit_probability: Ouro: a position's output is that of the first loop at which the exit
+            gate's cumulative probability reaches this.
         eval_examples: Scores only this many questions.
         mesh: As for `train`.
         output: A new file for the predictions. By default, one in the run directory.

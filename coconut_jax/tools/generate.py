@@ -38,7 +38,8 @@ def generate(
         workdir: The run directory.
         question: The question to answer.
         thoughts: The number of thoughts. By default, the checkpoint's own.
-        samples, temperature, sampler, seed, soft_tokens, loops: As for `Model.ask`.
+        samples, temperature, sampler, seed, soft_tokens: As for `Model.ask`.
+        loops: As for `evaluate`.
 
     Example:
         print(coconut_jax.generate("runs/first", "Is Tom a lempus or scrompus?")["answer"])
