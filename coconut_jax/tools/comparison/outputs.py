@@ -1,4 +1,4 @@
-"""Writes a comparison as Markdown, CSV and plots."""
+"""Writes a comparison as Markdown, CSV, LaTeX and plots."""
 
 import csv
 import io
@@ -15,19 +15,22 @@ from coconut_jax.runtime import hosts
 from coconut_jax.runtime.errors import escape_control_characters
 from coconut_jax.runtime.outputs import OutputDirectory
 from coconut_jax.runtime.plotting import FIGURE_NAME_PATTERN, render_figure
+from coconut_jax.tools.comparison.columns import (
+    describe_columns,
+    describe_failed_values,
+    format_cells,
+    group_with_failures,
+)
+from coconut_jax.tools.comparison.latex import format_latex
 from coconut_jax.tools.comparison.plots import (
     plot_latency,
+    plot_layer_applications,
     plot_steps,
     plot_sweep,
     plot_table,
     plot_tokens,
 )
-from coconut_jax.tools.comparison.rows import (
-    FailedRow,
-    TableRow,
-    describe_spread,
-    describe_swept_values,
-)
+from coconut_jax.tools.comparison.rows import FailedRow, TableRow, describe_swept_values
 
 
 def open_output_directory(
@@ -36,12 +39,13 @@ def open_output_directory(
     """Returns the output directory, or refuses it if the table would overwrite a user's file."""
     plots = [
         f"{name}.{extension}"
-        for name in ("table", "steps", "tokens", "latency", swept)
+        for name in ("table", "steps", "tokens", "latency", "layer_applications", swept)
         if name
         for extension in formats
     ]
-    pattern = rf"table\.(md|csv)|{FIGURE_NAME_PATTERN}"
-    directory = OutputDirectory(path, ["table.md", "table.csv", *plots], "workdir", pattern)
+    pattern = rf"table\.(md|csv|tex)|{FIGURE_NAME_PATTERN}"
+    names = ["table.md", "table.csv", "table.tex", *plots]
+    directory = OutputDirectory(path, names, "workdir", pattern)
     prefixes = {"table.csv": b"dataset,method,thoughts_per_step,", "table.md": b"Preset `"}
     is_earlier_table = all(
         (path / name).exists() and (path / name).read_bytes().startswith(prefix)
@@ -69,11 +73,13 @@ def write_comparison(
     files: dict[str, str | bytes] = {
         "table.md": format_markdown(rows, failures, preset),
         "table.csv": csv_buffer.getvalue(),
+        "table.tex": format_latex(rows, failures, preset),
     }
     figures = {}
     if rows:
         figures = {"table": plot_table(rows, preset), "steps": plot_steps(rows, preset)}
         figures |= {"tokens": plot_tokens(rows), "latency": plot_latency(rows)}
+        figures["layer_applications"] = plot_layer_applications(rows)
     if swept := next((row["swept"] for row in rows if row["swept"]), None):
         figures[swept] = plot_sweep(rows, preset, swept)
     for (name, figure), extension in itertools.product(figures.items(), formats):
@@ -83,20 +89,14 @@ def write_comparison(
 
 
 def format_markdown(rows: Sequence[TableRow], failures: Sequence[FailedRow], preset: str) -> str:
-    lines = [f"Preset `{preset}`."]
-    if rows:
-        seeds = ", ".join(map(str, rows[0]["seeds"]))
-        spread = describe_spread(rows)
-        lines = [f"Preset `{preset}`, seed(s) {seeds}. Accuracy is in percent, with {spread}."]
+    lines = describe_columns(rows, preset, quote="`")
     if any(row["paper_accuracy"] for row in rows):
         lines.append(
             "Published figures are for the authors' data, which generated sets only resemble."
         )
     if any(row["paper_accuracy"] and row["method"] == "sim_cot" for row in rows):
         lines.append("SIM-CoT's published settings validate on the test file.")
-    for dataset, title in {row["dataset"]: row["title"] for row in (*rows, *failures)}.items():
-        group = [row for row in rows if row["dataset"] == dataset]
-        failed = [row for row in failures if row["dataset"] == dataset]
+    for title, group, failed in group_with_failures(rows, failures):
         lines += ["", *_format_dataset(title, group, failed)]
     return "\n".join(lines) + "\n"
 
@@ -105,46 +105,30 @@ def _format_dataset(
     title: str, rows: Sequence[TableRow], failures: Sequence[FailedRow]
 ) -> list[str]:
     """Returns the Markdown lines of one data set: its heading, its table and its notes."""
-    header = ["method", "accuracy", "guessing", "questions", "left out"]
-    header += ["new tokens", "ms a question", "training, s"]
-    if any(row["paper_accuracy"] for row in rows):
-        header += ["published accuracy", "published tokens"]
-    body = [_format_cells(row)[: len(header)] for row in rows]
+    cells = list(map(format_cells, rows))
+    # A column that is empty in every row is omitted.
+    headings = [name for name in cells[0] if any(x[name] for x in cells)] if rows else ["accuracy"]
+    header = ["method", *headings]
+    body = [
+        [_format_label(row), *(x[name] for name in headings)]
+        for row, x in zip(rows, cells, strict=True)
+    ]
     notes = [
         f"- {_format_label(row)}: {_escape_markdown(note)}" for row in rows for note in row["notes"]
     ]
     for failure in failures:
-        values = "".join(f", {name} = {value}" for name, value in failure["settings"].items())
-        label = f"`{failure['method']}`{_escape_markdown(values)}"
+        label = f"`{failure['method']}`{_escape_markdown(describe_failed_values(failure))}"
         body.append([label, "failed", *[""] * (len(header) - 2)])
         notes.append(f"- {label}: {_escape_markdown(failure['error'])}")
     shortcut = rows[0]["shortcut"] if rows else None
     heading = f"**{_escape_markdown(title)}**"
     heading += f": the best shortcut scores {shortcut:.1%}" if shortcut else ""
-    table = [f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *body)]
+    table = [f"| {' | '.join(line)} |" for line in (header, ["---"] * len(header), *body)]
     return [heading, "", *table, *(["", *notes] if notes else [])]
 
 
 def _escape_markdown(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", escape_control_characters(text))
-
-
-def _format_cells(row: TableRow) -> list[str]:
-    spread = f"({100 * row['low']:.1f} to {100 * row['high']:.1f})"
-    if row["deviation"] is not None:
-        spread = f"± {100 * row['deviation']:.1f}"
-    return [
-        _format_label(row),
-        f"{100 * row['accuracy']:.1f} {spread}",
-        f"{100 * row['majority']:.1f}",
-        f"{row['examples']:,}",
-        "unknown" if row["left_out"] is None else f"{row['left_out']:,}",
-        f"{row['new_tokens']:.1f}",
-        f"{1000 * row['seconds_per_question']:.2f}",
-        f"{row['training_seconds']:,.0f}",
-        f"{100 * row['paper_accuracy']:.1f}" if row["paper_accuracy"] else "",
-        f"{row['paper_tokens'] or ''}",
-    ]
 
 
 def _format_csv_cell(value: Any) -> Any:

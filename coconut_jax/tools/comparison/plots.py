@@ -95,10 +95,15 @@ def plot_latency(rows: Sequence[TableRow]) -> Figure:
     return _plot_against_cost(rows, label, lambda row: 1000 * row["seconds_per_question"])
 
 
+def plot_layer_applications(rows: Sequence[TableRow]) -> Figure:
+    label = "layer applications a question"
+    return _plot_against_cost(rows, label, lambda row: row["layer_applications"])
+
+
 def _plot_against_cost(
     rows: Sequence[TableRow], cost_label: str, get_cost: Callable[[TableRow], float]
 ) -> Figure:
-    """Plots accuracy against a cost of decoding. Its axis is linear up to 10, then logarithmic."""
+    """Plots accuracy against a cost of decoding. Over a tenfold range, it is logarithmic."""
     groups = group_by_dataset(rows)
     height = max(4, 0.6 + 0.22 * len(set(map(_get_row_label, rows))))
     figure = Figure(figsize=(4.5 + 4.5 * len(groups), height), layout="constrained")
@@ -109,7 +114,7 @@ def _plot_against_cost(
             style = _choose_style(row, rows, _get_row_label) | {"linestyle": "", "capsize": 2}
             label = _get_row_label(row)
             axes.errorbar(get_cost(row), *_compute_error_bars([row]), label=label, **style)
-        if (max_cost := max(map(get_cost, group))) > 10:
+        if (max_cost := max(map(get_cost, group))) > 10 * max(min(map(get_cost, group)), 1):
             axes.set_xscale("symlog", linthresh=10)
         axes.set(xlabel=cost_label, xlim=(0, 1.2 * max_cost or 1), ylim=(-2, 102))
         axes.set_ylabel(f"accuracy (%), with\n{describe_spread(rows)}")
@@ -139,6 +144,10 @@ def plot_sweep(rows: Sequence[TableRow], preset: str, swept: str) -> Figure:
                 axes.errorbar(positions, *_compute_error_bars(line), capsize=2, **style)
             else:
                 axes.axhline(100 * line[0]["accuracy"], **style | {"marker": ""})
+        for row in group:
+            if row["selected"] and row["swept"]:
+                point = position_by_value[row["value"]], 100 * row["accuracy"]
+                axes.plot(*point, "ko", fillstyle="none", markersize=14, label="best on validation")
         axes.axhline(
             100 * group[0]["majority"], color="0.8", linewidth=3, zorder=0, label=BASELINE_LABEL
         )

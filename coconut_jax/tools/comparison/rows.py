@@ -10,9 +10,8 @@ from typing import Any, TypedDict
 from coconut_jax.data.shortcuts import find_shortcuts
 from coconut_jax.run.directory import RunDirectory
 from coconut_jax.run.questions import read_training_hashes
-from coconut_jax.run.results import Results
 from coconut_jax.tools.comparison.published import find_published_result
-from coconut_jax.tools.prompting.prompt import PromptResults
+from coconut_jax.tools.comparison.scored_run import ScoredRun
 
 
 class TableRow(TypedDict):
@@ -46,6 +45,16 @@ class TableRow(TypedDict):
     paper_accuracy: float | None
     paper_tokens: float | None
     notes: list[str]
+    validation_accuracy: float | None  # The mean over seeds, at the checkpoints that are scored.
+    selected: bool  # Whether it has the highest `validation_accuracy` of its method's sweep.
+    is_reference: bool
+    difference: float | None  # `accuracy` minus that of the reference row.
+    difference_low: float | None  # The lower end of its 95% interval over questions and seeds.
+    difference_high: float | None
+    trained_parameters: int
+    training_flops: float | None
+    decoding_flops: float  # For one question.
+    layer_applications: float  # For one question.
 
 
 class FailedRow(TypedDict):
@@ -63,18 +72,18 @@ def summarize_runs(
     swept: str | None,
     swept_values: Mapping[str, Any],
     seeds: Sequence[int],
-    results: Sequence[Results],
+    runs: Sequence[ScoredRun],
     test_set: str | None = None,
 ) -> TableRow:
-    """Returns the row of `results`. `swept_values` has the swept settings that its method uses.
+    """Returns the row of `runs`. `swept_values` has the swept settings that its method uses.
 
-    With `test_set`, the runs trained on `dataset`, and the results are their scores on that set.
+    With `test_set`, the runs trained on `dataset`, and their results are their scores on that set.
     """
-    first, directory = results[0], RunDirectory(results[0]["workdir"])
+    first, directory = runs[0].results, RunDirectory(runs[0].results["workdir"])
     stored = directory.read_split("test" if first["complete"] else "validation")
     scored = read_training_hashes(directory).filter_unseen(stored) or stored
     shortcuts = None if test_set else find_shortcuts(scored[: first["examples"]])
-    row = _create_row(dataset, swept, swept_values, seeds, results)
+    row = _create_row(dataset, swept, swept_values, seeds, runs)
     row["shortcut"] = shortcuts["accuracy"] if shortcuts else None
     if published := find_published_result(directory.read_config(), test_set):
         row["paper_accuracy"] = round(published.accuracy / 100, 3)
@@ -85,13 +94,9 @@ def summarize_runs(
     return row
 
 
-def summarize_prompting(
-    dataset: str, preset: str, seeds: Sequence[int], results: Sequence[PromptResults]
-) -> TableRow:
-    untrained = {"preset": preset, "complete": True, "seconds": 0}
-    model = {"model": Path(results[0]["model"]).name}
-    row = _create_row(dataset, None, model, seeds, [{**result, **untrained} for result in results])
-    row["shortcut"] = results[0]["shortcut"]
+def summarize_prompting(dataset: str, seeds: Sequence[int], runs: Sequence[ScoredRun]) -> TableRow:
+    row = _create_row(dataset, None, {"model": Path(runs[0].results["model"]).name}, seeds, runs)
+    row["shortcut"] = runs[0].results["shortcut"]
     return row
 
 
@@ -100,9 +105,9 @@ def _create_row(
     swept: str | None,
     swept_values: Mapping[str, Any],
     seeds: Sequence[int],
-    results: Sequence[Mapping[str, Any]],
+    runs: Sequence[ScoredRun],
 ) -> TableRow:
-    value = swept_values.get(swept or "")
+    value, results = swept_values.get(swept or ""), [run.results for run in runs]
     first, accuracies = results[0], [result["accuracy"] for result in results]
     accuracy, (low, high), deviation = statistics.fmean(accuracies), first["interval"], None
     if len(results) > 1:
@@ -139,7 +144,21 @@ def _create_row(
         paper_accuracy=None,
         paper_tokens=None,
         notes=list(dict.fromkeys(note for result in results for note in result["notes"])),
+        validation_accuracy=_compute_optional_mean([run.validation_accuracy for run in runs]),
+        selected=False,
+        is_reference=False,
+        difference=None,
+        difference_low=None,
+        difference_high=None,
+        trained_parameters=runs[0].cost.trained_parameters,
+        training_flops=_compute_optional_mean([run.cost.training_flops for run in runs]),
+        decoding_flops=statistics.fmean(run.cost.decoding_flops for run in runs),
+        layer_applications=statistics.fmean(run.cost.layer_applications for run in runs),
     )
+
+
+def _compute_optional_mean(values: Sequence[float | None]) -> float | None:
+    return None if None in values else statistics.fmean(x for x in values if x is not None)
 
 
 def _collect_accuracy_by_steps(results: Sequence[Mapping[str, Any]]) -> dict[str, list[float]]:

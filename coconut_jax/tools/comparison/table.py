@@ -24,16 +24,18 @@ from coconut_jax.run.train import train
 from coconut_jax.run.trained_on import NO_HASHES, TrainingHashes
 from coconut_jax.runtime import devices, plotting, storage
 from coconut_jax.runtime.console import log_message
-from coconut_jax.runtime.errors import CoconutError, DivergenceError, summarize_error
+from coconut_jax.runtime.errors import CoconutError, DivergenceError, look_up, summarize_error
 from coconut_jax.runtime.public import public_api
 from coconut_jax.tools.comparison import outputs, transfer
 from coconut_jax.tools.comparison.cells import Cell, list_cells, parse_list, parse_sweeps
+from coconut_jax.tools.comparison.differences import Entry, compare_entries
 from coconut_jax.tools.comparison.rows import (
     FailedRow,
     TableRow,
     summarize_prompting,
     summarize_runs,
 )
+from coconut_jax.tools.comparison.scored_run import ScoredRun, read_prompted_run, read_trained_run
 from coconut_jax.tools.prompting.methods import PROMPTING_METHODS
 from coconut_jax.tools.prompting.prompt import DEFAULT_MODEL, make_directory_name, prompt
 from coconut_jax.training.presets import get_preset
@@ -54,6 +56,7 @@ def table(
     seeds: str | int | Sequence[int] = (0,),
     sweep: str | Mapping[str, Sequence[Any]] | None = None,
     thoughts_per_step: str | int | Sequence[int] = (),
+    reference: str | None = None,
     preset: str | None = None,
     workdir: str | Path = "runs/table",
     figure_format: str = "png",
@@ -73,6 +76,8 @@ def table(
             dictionary. Every combination is trained. In a string, a value with commas is enclosed
             in brackets or quotes, as in "layer_order=[0,1],[0,1,0,1]".
         thoughts_per_step: Shorthand for a sweep of that setting.
+        reference: The method that each row's difference is from. By default, the first of
+            `methods`. Of a sweep, its best row on validation is used.
         preset: "paper", "small" or "tiny". By default, "tiny" on a CPU and "paper" elsewhere.
         workdir: The directory for the runs, the table and its plots.
         figure_format: "pdf" or "svg" for the plots, besides PNG.
@@ -85,6 +90,7 @@ def table(
     """
     methods, seeds = parse_list("methods", methods, str), parse_list("seeds", seeds, int)
     sweeps = parse_sweeps(sweep, thoughts_per_step, flags, methods)
+    reference = look_up("reference", reference or methods[0], {x: x for x in methods})
     formats = plotting.list_formats(figure_format)
     with devices.use_mesh():
         preset = preset or choose_default_preset()
@@ -105,8 +111,8 @@ def table(
     axis = next(reversed(sweeps), None)  # The last swept setting is the sweep plot's x-axis.
     directory = outputs.open_output_directory(storage.resolve_path(workdir), axis, formats)
 
-    rows: list[TableRow] = []
-    transfer_rows: list[TableRow] = []
+    entries: list[Entry] = []
+    transfer_entries: list[Entry] = []
     failures: list[FailedRow] = []
     trained_on = dict.fromkeys(map(str, sources), NO_HASHES)
     for dataset in sources:
@@ -120,7 +126,7 @@ def table(
             method, swept_values = cell.method, cell.label_values
             if method in PROMPTING_METHODS:
                 model = prompt_model or DEFAULT_MODEL
-                rows.append(runs.prompt_seeds(cell, model, trained_on[str(dataset)]))
+                entries.append(runs.prompt_seeds(cell, model, trained_on[str(dataset)]))
                 continue
             try:
                 results = runs.train_seeds(cell)
@@ -139,18 +145,14 @@ def table(
                 continue
             trained_on[str(dataset)] = read_training_hashes(RunDirectory(results[0]["workdir"]))
             swept = axis if axis in swept_values else None
-            rows.append(summarize_runs(str(dataset), swept, swept_values, seeds, results))
-            if rows[-1]["complete"] and transfer.is_gsm8k(results[0]):
-                scores, notes = transfer.score_transfer(results, data_options.local_files)
-                rows[-1]["notes"] += notes
-                transfer_rows += [
-                    summarize_runs(str(dataset), swept, swept_values, seeds, transfer_results, name)
-                    for name, transfer_results in scores.items()
-                ]
-    rows.sort(
-        key=lambda row: (list(trained_on).index(row["dataset"]), methods.index(row["method"]))
+            entry, *others = runs.summarize_cell(cell, swept, results, data_options.local_files)
+            entries.append(entry)
+            transfer_entries += others
+    entries.sort(
+        key=lambda x: (list(trained_on).index(x.row["dataset"]), methods.index(x.row["method"]))
     )
-    rows += sorted(transfer_rows, key=lambda row: row["dataset"])
+    entries += sorted(transfer_entries, key=lambda entry: entry.row["dataset"])
+    rows = compare_entries(entries, reference)
     files = outputs.write_comparison(rows, failures, preset, directory, formats)
     return Comparison(preset=preset, rows=rows, failures=failures, files=files)
 
@@ -176,15 +178,35 @@ class DatasetRuns:
             raise DivergenceError(f"The {cell.source.method} run that it continues diverged.")
         return [self._train_seed(cell, seed) for seed in self.seeds]
 
-    def prompt_seeds(self, cell: Cell, model: str, exclude: TrainingHashes) -> TableRow:
+    def summarize_cell(
+        self, cell: Cell, swept: str | None, results: Sequence[Results], local_files: str | None
+    ) -> list[Entry]:
+        """Returns the entry of `results` and, after GSM8k, one for each transfer set."""
+        sweep = cell.method, cell.source and cell.source.method
+
+        def create_entry(test_set: str | None, runs: Sequence[ScoredRun]) -> Entry:
+            row = summarize_runs(
+                str(self.dataset), swept, cell.label_values, self.seeds, runs, test_set
+            )
+            return Entry(row, runs, sweep)
+
+        entry = create_entry(None, list(map(read_trained_run, results)))
+        if not (entry.row["complete"] and transfer.is_gsm8k(results[0])):
+            return [entry]
+        scores, notes = transfer.score_transfer(results, local_files)
+        entry.row["notes"] += notes
+        return [entry, *itertools.starmap(create_entry, scores.items())]
+
+    def prompt_seeds(self, cell: Cell, model: str, exclude: TrainingHashes) -> Entry:
         flags: dict[str, Any] = self.flags | cell.flags | {"method": cell.method, "model": model}
-        results = []
+        runs = []
         for seed in self.seeds:
             name = make_directory_name(str(self.dataset), cell.method, model, seed)
             log_message(f"\nPrompting: {name}")
             flags |= {"seed": seed, "workdir": self.directory / name}
-            results.append(prompt(self.dataset, split="test", exclude=exclude, **flags))
-        return summarize_prompting(str(self.dataset), flags["preset"], self.seeds, results)
+            results = prompt(self.dataset, split="test", exclude=exclude, **flags)
+            runs.append(read_prompted_run(results, flags["preset"]))
+        return Entry(summarize_prompting(str(self.dataset), self.seeds, runs), runs, cell.method)
 
     def _train_seed(self, cell: Cell, seed: int) -> Results:
         name, flags = self._make_name(cell, seed), self.flags | cell.flags | cell.swept_values

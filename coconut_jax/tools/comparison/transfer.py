@@ -7,6 +7,7 @@ from coconut_jax.run.directory import RunDirectory
 from coconut_jax.run.model import load
 from coconut_jax.run.results import Results
 from coconut_jax.runtime.errors import CoconutError, summarize_error
+from coconut_jax.tools.comparison.scored_run import ScoredRun, read_trained_run
 from coconut_jax.training.presets import RECIPE_BY_DATASET
 
 TEST_SETS = ("svamp", "gsm_hard", "multiarith")
@@ -19,9 +20,9 @@ def is_gsm8k(result: Results) -> bool:
 
 def score_transfer(
     results: Sequence[Results], local_files: str | None
-) -> tuple[dict[str, list[Results]], list[str]]:
+) -> tuple[dict[str, list[ScoredRun]], list[str]]:
     """Returns each run's results on each of `TEST_SETS`, and a note for each unavailable set."""
-    scores: dict[str, list[Results]] = {name: [] for name in TEST_SETS}
+    scores: dict[str, list[ScoredRun]] = {name: [] for name in TEST_SETS}
     notes = []
     for result in results:
         model = load(result["workdir"])
@@ -30,10 +31,12 @@ def score_transfer(
                 questions = model.select_questions(
                     name, "test", DataOptions(local_files=local_files)
                 )
-                score, _ = model.score(questions.take_first(model.config.settings.eval_examples))
+                questions = questions.take_first(model.config.settings.eval_examples)
+                score, predictions = model.score(questions)
             except CoconutError as error:
                 notes.append(f"It is not scored on {name}: {summarize_error(error)}")
                 del scores[name]
             else:
-                scores[name].append(Results(**{**result, **score}))
+                transferred = Results(**{**result, **score, "overlap": {}})
+                scores[name].append(read_trained_run(transferred, predictions))
     return scores, notes

@@ -19,6 +19,7 @@ from coconut_jax.tools.comparison import outputs, plots
 from coconut_jax.tools.comparison.cells import parse_sweeps
 from coconut_jax.tools.comparison.published import find_published_result
 from coconut_jax.tools.comparison.rows import summarize_runs
+from coconut_jax.tools.comparison.scored_run import read_trained_run
 from coconut_jax.training.presets import resolve_settings
 
 
@@ -85,14 +86,19 @@ def test_table_summarizes_its_runs_and_skips_finished_ones(make_table, capsys):
     for row in result["rows"]:
         assert row["seconds_per_question"] > 0
         assert row["paper_accuracy"] is None
-    markdown_file, csv_file, *images = map(Path, result["files"])
+    reference, other = result["rows"]
+    assert (reference["is_reference"], reference["difference"]) == (True, None)
+    assert other["difference"] == pytest.approx(other["accuracy"] - reference["accuracy"])
+    assert other["difference_low"] < other["difference"] < other["difference_high"]
+    markdown_file, csv_file, latex_file, *images = map(Path, result["files"])
     assert r"**=my\|\$data\$**" in markdown_file.read_text()
     assert "| `coconut_no_curriculum`, c = 2 |" in markdown_file.read_text()
     csv_rows = list(csv.DictReader(csv_file.read_text().splitlines()))
     assert [float(row["accuracy"]) for row in csv_rows] == [
         row["accuracy"] for row in result["rows"]
     ]
-    assert [plot.read_bytes()[1:4] for plot in images] == [b"PNG"] * 5
+    assert [plot.read_bytes()[1:4] for plot in images] == [b"PNG"] * 6
+    assert r"coconut\_no\_curriculum, c = 2 &" in latex_file.read_text()
     capsys.readouterr()
     assert make_table() == result
     assert capsys.readouterr().err.count("already finished") == 4
@@ -125,7 +131,7 @@ def test_gsm8k_run_is_scored_on_the_transfer_sets_and_a_missing_set_gets_a_note(
 
 def test_seeds_are_summarized_by_mean_and_standard_deviation(finished):
     results = [finished | {"accuracy": a, "accuracy_by_steps": {"2": a}} for a in (0.2, 0.4, 0.9)]
-    row = summarize_runs("toy", None, {}, [0, 1, 2], results)
+    row = summarize_runs("toy", None, {}, [0, 1, 2], list(map(read_trained_run, results)))
     assert row["by_steps"] == {"2": [0.2, 0.4, 0.9]}
     assert (row["accuracy"], row["deviation"]) == pytest.approx((0.5, 0.13**0.5))
     assert (row["low"], row["high"]) == pytest.approx((0.139, 0.861), abs=1e-3)
@@ -174,7 +180,8 @@ def test_file_created_or_modified_by_the_user_is_never_overwritten(rows, tmp_pat
     (tmp_path / name).unlink()
     write_outputs(rows, "paper", tmp_path)
     # An output directory of version 0.1 lacks these files.
-    for file_name in (MANIFEST_NAME, "steps.png", "tokens.png", "latency.png"):
+    later_plots = [f"{x}.png" for x in ("steps", "tokens", "latency", "layer_applications")]
+    for file_name in (MANIFEST_NAME, "table.tex", *later_plots):
         (tmp_path / file_name).unlink()
     write_outputs(rows, "tiny", tmp_path)
     with (tmp_path / name).open("ab") as file:
@@ -269,6 +276,11 @@ def test_layer_orders_without_brackets_are_refused(tmp_path):
         coconut_jax.table(sweep="layer_order=0,1,0,1", workdir=tmp_path)
 
 
+def test_reference_must_be_one_of_the_methods(tmp_path):
+    with pytest.raises(CoconutError, match=r"reference 'pause'.*cot, coconut"):
+        coconut_jax.table(methods="cot,coconut", reference="pause", workdir=tmp_path)
+
+
 def test_grpo_in_a_table_needs_a_run_to_continue(dataset, tmp_path):
     with pytest.raises(CoconutError, match="grpo needs a run to continue"):
         coconut_jax.table(methods="grpo,direct", datasets=[dataset], workdir=tmp_path)
@@ -321,6 +333,13 @@ def test_grpo_continues_every_method_of_a_table_without_coconut(record_table, ga
     assert [row["also"] for row in result["rows"][2:]] == [
         {"init_from": method} for method in ("gaussian", "cot")
     ]
+
+
+def test_each_source_of_grpo_is_a_sweep_of_its_own(record_table, finished):
+    flags = {"methods": "cot,no_cot,grpo", "sweep": "group_size=4,8", "reference": "no_cot"}
+    result, _ = record_table(finished["checkpoint"]["step"], **flags)
+    assert [row["selected"] for row in result["rows"]] == [False, False, True, False, True, False]
+    assert [row["is_reference"] for row in result["rows"]] == [False, True] + [False] * 4
 
 
 def test_grpo_starts_again_if_its_source_has_trained_further(record_table):
