@@ -17,11 +17,13 @@ READY := $(VENV)/installed-$(JAX)
 PYTEST := $(VENV)/bin/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 DEVELOPMENT := $(VENV)/installed-dev
 UV := $(or $(shell command -v uv),.uv/bin/uv)
-# Nothing is compiled. promise, which TFDS imports, is pure Python and has no wheel.
+# Nothing is compiled. These dependencies of TFDS and lm-eval are pure Python, and have no wheel.
+SOURCE_PACKAGES := promise rouge-score sqlitedict word2number coconut-jax
 INSTALL := $(UV) pip install --quiet --python $(VENV) --constraints constraints.txt --compile-bytecode \
-           --only-binary :all: --no-binary promise --no-binary coconut-jax
+           --only-binary :all: $(addprefix --no-binary ,$(SOURCE_PACKAGES))
 # PyTorch and the CUDA compiler each get a directory: their libraries would overwrite those of JAX.
 PYTORCH := $(VENV)/extras/bench/installed
+PEFT := $(VENV)/extras/peft/installed
 COMPILER := $(if $(filter cuda%,$(JAX)),$(READY),$(VENV)/extras/estimate/installed)
 
 # A flag for each variable on make's command line. The shell reads the value from the
@@ -65,7 +67,7 @@ reproduce: $(PYTORCH) $(COMPILER)
 
 install: $(READY)
 
-install-bench: $(PYTORCH)
+install-bench: $(PYTORCH) $(PEFT)
 
 install-estimate: $(COMPILER)
 
@@ -75,7 +77,7 @@ test: $(DEVELOPMENT)
 test-slow: $(DEVELOPMENT)
 	$(PYTEST) -m 'slow and not release' $(FLAGS)
 
-test-release: $(DEVELOPMENT) $(PYTORCH) $(COMPILER)
+test-release: $(DEVELOPMENT) $(PYTORCH) $(PEFT) $(COMPILER)
 	$(PYTEST) -m release $(FLAGS)
 
 lint: $(DEVELOPMENT)
@@ -88,7 +90,7 @@ lint: $(DEVELOPMENT)
 # PyTorch require different versions of them. The CUDA plug-in gets the version of jaxlib.
 lock: | $(UV)
 	$(UV) pip compile --quiet --upgrade --universal --python-version 3.12 --no-annotate \
-		--custom-compile-command 'make lock' --extra dev --extra bench setup.cfg -o constraints.new
+		--custom-compile-command 'make lock' --extra dev --extra bench --extra peft setup.cfg -o constraints.new
 	sed -E -e '/^(nvidia|cuda)-/d' -e '/^jaxlib==/{p;s/jaxlib/jax-cuda13-plugin/;}' \
 		constraints.new >constraints.txt
 	rm constraints.new
@@ -118,5 +120,6 @@ $(VENV)/extras/%/installed: setup.cfg constraints.txt | $(READY)
 	@echo "Installing the extra [$*] in $(@D)." >&2
 	@rm -rf $(@D)
 	@$(VENV)/bin/python -c "import configparser; c = configparser.ConfigParser(); c.read('setup.cfg'); \
-		print(c['options.extras_require']['$*'])" | $(INSTALL) --target $(@D) --requirements - >&2
+		print(c['options.extras_require']['$*'])" | \
+		$(INSTALL) $(if $(filter peft,$*),--no-deps) --target $(@D) --requirements - >&2
 	@touch $@

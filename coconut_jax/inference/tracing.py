@@ -17,7 +17,7 @@ from coconut_jax.runtime import devices
 from coconut_jax.runtime.errors import CoconutError
 from coconut_jax.thinking.context import Patch
 from coconut_jax.tokens.batching import pad_sequences
-from coconut_jax.tokens.layout import concatenate_tokens, require_fits_context
+from coconut_jax.tokens.layout import Row, concatenate_tokens, require_fits_context
 
 CHUNK_BYTES = 2**30  # The device memory for tracing one chunk of rows.
 LOGIT_CHUNK_SIZE = 128  # In vectors.
@@ -90,19 +90,30 @@ def map_replies(
     texts: Sequence[str],
 ) -> np.ndarray:
     """Runs `function` of `internals.py` on `prompts`. A reply is one of `texts`, and <eos>."""
-    tokenizer, replies = reasoner.tokenizer, []
-    for number, (row, text) in enumerate(zip(prompts.rows, texts, strict=True), 1):
-        # Training tokenizes each step and the answer separately too.
-        lines = re.split(r"(?<=\n)", text)
-        replies.append([*concatenate_tokens(tokenizer.encode(lines)), tokenizer.eos])
-        length = row.length + len(replies[-1]) - 1
+    tokenizer = reasoner.tokenizer
+    # Training tokenizes each step and the answer separately too.
+    lines = (tokenizer.encode(re.split(r"(?<=\n)", text)) for text in texts)
+    replies = [[*concatenate_tokens(ids), tokenizer.eos] for ids in lines]
+    return map_reply_tokens(function, reasoner, prompts.rows, patch, replies)
+
+
+def map_reply_tokens(
+    function: Callable[..., Any],
+    reasoner: Reasoner,
+    rows: Sequence[Row],
+    patch: Patch | None,
+    replies: Sequence[Sequence[int]],
+) -> np.ndarray:
+    """Runs `function` of `internals.py` on `rows`, each followed by the token ids of its reply."""
+    for number, (row, tokens) in enumerate(zip(rows, replies, strict=True), 1):
+        length = row.length + len(tokens) - 1
         require_fits_context(
             f"Question {number} with its reply", length, reasoner.model.architecture.context
         )
     reply = _pad_replies(replies)
     patch = reasoner.pad_patch(len(replies), patch)
     outputs = reasoner.map_rows(
-        function, None, prompts.rows, patch, reply, scored_token_count=reply.tokens.shape[1]
+        function, None, rows, patch, reply, scored_token_count=reply.tokens.shape[1]
     )
     return np.asarray(outputs.arrays)
 

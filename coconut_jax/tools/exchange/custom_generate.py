@@ -188,7 +188,8 @@ def _feed_back_hidden_states(model: Any, prompts: Prompts) -> tuple[list[torch.T
         thoughts.append(vectors)
         counts += is_thinking
         if head := settings["stop"]:
-            is_thinking &= vectors[:, 0] @ vectors.new_tensor(head["weight"]) + head["bias"] <= 0
+            features = vectors[:, 0].float()  # The head stays in float32.
+            is_thinking &= features @ features.new_tensor(head["weight"]) + head["bias"] <= 0
     rows = [row[:count] for row, count in zip(torch.cat(thoughts, 1), counts, strict=True)]
     return rows, cache if (counts == len(thoughts)).all() else {}
 

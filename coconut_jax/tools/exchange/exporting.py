@@ -5,7 +5,10 @@ import os
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+import jax
+import numpy as np
 
 from coconut_jax.inference.reasoner import Reasoner
 from coconut_jax.methods.coconut_learned_stop import HaltingThinker
@@ -24,6 +27,7 @@ from coconut_jax.thinking.wrapper import unwrap_params, unwrap_thinker
 from coconut_jax.tokens.layout import Encoded
 from coconut_jax.tokens.tokenizer import Tokenizer
 from coconut_jax.tools.exchange.model_card import format_model_card
+from coconut_jax.tools.exchange.peft_adapter import write_adapter
 
 GENERATE_SOURCE = Path(__file__).with_name("custom_generate.py")
 # Training has no roles, so a chat is the lines of its messages.
@@ -36,16 +40,25 @@ class ExportResult(ModelInfo):
 
 
 @public_api
-def export(workdir: storage.PathLike, output: str | Path) -> ExportResult:
-    """Writes a run's model as a directory that `transformers` loads, in float32.
+def export(
+    workdir: storage.PathLike,
+    output: str | Path,
+    *,
+    dtype: Literal["float32", "bfloat16"] = "float32",
+    adapter: bool = False,
+) -> ExportResult:
+    """Writes a run's model as a directory that `transformers` loads.
 
     With `trust_remote_code=True`, its `generate` gives the run's replies. A model that the
     directory cannot represent, such as one with a projection between its thoughts, is refused.
-    LoRA's adapters are merged into the weights, and repeated layers are copied.
+    Repeated layers are copied.
 
     Args:
         workdir: The run directory. Its checkpoint is the one that `load` takes.
         output: A new or empty local directory.
+        dtype: The weights' precision. bfloat16 halves the size, and may change replies.
+        adapter: For a run with LoRA, writes an adapter for PEFT, and the frozen model in its
+            subdirectory base. By default, the two are merged.
 
     Example:
         coconut_jax.export("runs/first", "exported")
@@ -57,25 +70,38 @@ def export(workdir: storage.PathLike, output: str | Path) -> ExportResult:
         )
     model = load(os.fspath(workdir))
     architecture, tokenizer = model.config.architecture, model.tokenizer
+    if adapter and not architecture.lora_rank:
+        raise CoconutError("--adapter needs a run that was trained with --lora_rank. Drop it.")
+    if adapter and architecture.convolution_width:
+        raise CoconutError("PEFT cannot adapt a model with convolutions. Drop --adapter.")
     with model.use_mesh():
         thinking = describe_thinking(model.config.settings.method, model.create_reasoner())
-        weights = lora.merge_adapters(architecture, model.thinker.get_backbone_params(model.params))
-    architecture, weights = unroll_layers(architecture, weights)
+        params = model.thinker.get_backbone_params(model.params)
+        weights = (
+            lora.select_frozen(params) if adapter else lora.merge_adapters(architecture, params)
+        )
+    weights = jax.tree.map(lambda x: np.asarray(x, dtype), weights)
     prefix = tokenizer.decode(tokenizer.encode([""], special_tokens=True)[0])
     tokenizer.backend.chat_template = prefix + CHAT_TEMPLATE
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as temporary_directory:
         directory = Path(temporary_directory, "model")  # Renamed to `target` once it is complete.
-        save_backbone(directory, Backbone(architecture, weights, tokenizer), coconut=thinking)
-        _write_generation_files(directory, tokenizer, thinking)
-        (directory / HASHES_FILE_NAME).write_bytes(model.trained_on.to_bytes())
-        (directory / "README.md").write_text(format_model_card(model), encoding="utf-8")
+        model_directory = directory / "base" if adapter else directory
+        backbone = Backbone(*unroll_layers(architecture, weights), tokenizer)
+        save_backbone(model_directory, backbone, coconut=thinking)
+        _write_generation_files(model_directory, tokenizer, thinking, dtype)
+        (model_directory / HASHES_FILE_NAME).write_bytes(model.trained_on.to_bytes())
+        if adapter:
+            write_adapter(
+                directory, Backbone(*unroll_layers(architecture, params), tokenizer), dtype
+            )
+        (directory / "README.md").write_text(format_model_card(model, adapter), encoding="utf-8")
         directory.replace(target)
     return ExportResult(**model.describe(), output=str(target), thoughts=thinking["thoughts"])
 
 
 def _write_generation_files(
-    directory: Path, tokenizer: Tokenizer, thinking: dict[str, Any]
+    directory: Path, tokenizer: Tokenizer, thinking: dict[str, Any], dtype: str
 ) -> None:
     """Adds the code and the defaults under which `transformers` gives the run's replies."""
     (directory / "custom_generate").mkdir()
@@ -93,9 +119,13 @@ def _write_generation_files(
         "clean_up_tokenization_spaces": False,
     }
     tokenizer_config.pop("response_template", None)  # It parses the base model's chat replies.
-    for name, config in ("generation", generation_config), ("tokenizer", tokenizer_config):
-        text = json.dumps(config, indent=2) + "\n"
-        (directory / f"{name}_config.json").write_text(text, encoding="utf-8")
+    configs = {
+        "config.json": json.loads((directory / "config.json").read_bytes()) | {"dtype": dtype},
+        "generation_config.json": generation_config,
+        "tokenizer_config.json": tokenizer_config,
+    }
+    for name, config in configs.items():
+        (directory / name).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 
 def describe_thinking(method: str, reasoner: Reasoner) -> dict[str, Any]:

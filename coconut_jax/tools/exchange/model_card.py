@@ -23,9 +23,7 @@ MODEL_CARD = """\
 It was trained from {base} on {data}, under the preset `{preset}`. {score}
 
 ```python
-import transformers
-
-pipe = transformers.pipeline("text-generation", "PATH_OR_NAME", trust_remote_code=True)
+{loading_code}
 print(pipe("Your question", return_full_text=False)[0]["generated_text"])
 ```
 
@@ -34,11 +32,21 @@ the model's prompt format and its thoughts to each question.
 
 The method is from Hao et al., 2024 (arXiv 2412.06769).
 """
+MODEL_CODE = """\
+import transformers
+
+pipe = transformers.pipeline("text-generation", "PATH_OR_NAME", trust_remote_code=True)"""
+ADAPTER_CODE = """\
+import peft
+import transformers
+
+pipe = transformers.pipeline("text-generation", "PATH/base", trust_remote_code=True)
+pipe.model = peft.PeftModel.from_pretrained(pipe.model, "PATH")"""
 TAGS = ("coconut", "latent-reasoning", "custom_generate")
 SNAPSHOT_PATH = re.compile(r".*/models--([^/]+)/snapshots/[^/]+")  # In the cache of the Hub.
 
 
-def format_model_card(run: Model) -> str:
+def format_model_card(run: Model, is_adapter: bool) -> str:
     config, settings = run.config, run.config.settings
 
     def format_name(path: str) -> str:
@@ -55,7 +63,7 @@ def format_model_card(run: Model) -> str:
         score += _describe_score(results) if is_current else ""
     metadata = huggingface_hub.ModelCardData(
         base_model=find_hub_name(settings.model) if settings.model else None,
-        library_name="transformers",
+        library_name="peft" if is_adapter else "transformers",
         pipeline_tag="text-generation",
         tags=list(TAGS),
     )
@@ -66,6 +74,7 @@ def format_model_card(run: Model) -> str:
         data=data,
         preset=settings.preset,
         score=score,
+        loading_code=ADAPTER_CODE if is_adapter else MODEL_CODE,
         mark=ANSWER_MARK.strip(),
     )
 

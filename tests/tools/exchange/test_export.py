@@ -1,5 +1,6 @@
 """An export, loaded by transformers, gives the replies of the run that it was made from."""
 
+import copy
 import dataclasses
 import os
 import shutil
@@ -11,6 +12,7 @@ import huggingface_hub
 import jax
 import numpy as np
 import pytest
+import safetensors
 import tokenizers
 import transformers
 from helpers import (
@@ -26,12 +28,15 @@ from helpers import (
 
 import coconut_jax
 from coconut_jax import CoconutError
+from coconut_jax.model import lora
 from coconut_jax.model.weights.backbone import load_backbone, save_backbone
+from coconut_jax.runtime import extras
 from coconut_jax.tokens.layout import Layout
 from coconut_jax.tokens.tokenizer import Tokenizer
 from coconut_jax.tools.exchange.model_card import find_hub_name
 
 torch = pytest.importorskip("torch")
+torch.set_num_threads(1)  # Its threads spin while another process has their core.
 
 # The last three need the library's normalization, and its handling of a special token's name.
 QUESTIONS = [example.question for example in EXAMPLES["test"]]
@@ -234,6 +239,67 @@ def test_export_is_a_backbone_without_its_code(trained_export, convolution_expor
         assert backbone.architecture == export.run.config.architecture
         assert backbone.tokenizer.encode(QUESTIONS) == export.run.tokenizer.encode(QUESTIONS)
         jax.tree.map(np.testing.assert_array_equal, backbone.params, export.run.params)
+
+
+def test_bfloat16_export_has_rounded_weights_and_thinks_in_bfloat16(convolution_export, tmp_path):
+    workdir, expected = convolution_export.run.directory.path, convolution_export.model
+    output = coconut_jax.export(workdir, tmp_path / "export", dtype="bfloat16")["output"]
+    model = transformers.AutoModelForCausalLM.from_pretrained(output, trust_remote_code=True)
+    rounded = {name: x.bfloat16() for name, x in expected.state_dict().items()}
+    torch.testing.assert_close(model.state_dict(), rounded, rtol=0, atol=0)
+    assert read_stored_dtypes(Path(output, "model.safetensors")) == {"BF16"}
+    inputs = convolution_export.tokenizer(QUESTIONS, padding=True, return_tensors="pt")
+    options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+    logits = [x.generate(**inputs, **options).logits[0] for x in (model, expected)]
+    assert torch.cosine_similarity(*logits).min() > 0.99
+    coconut_jax.import_run(tmp_path / "imported", output)
+    with pytest.raises(CoconutError, match=r"float32.*bfloat16"):
+        coconut_jax.export(workdir, tmp_path / "other", dtype="int8")
+
+
+def read_stored_dtypes(path):
+    with safetensors.safe_open(path, "pt") as file:
+        return {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+
+
+@pytest.mark.parametrize(
+    ("overrides", "train_embeddings"),
+    [
+        ({"layers": 1, "layer_order": (0, 0)}, True),
+        (LLAMA | {"layers": 1, "tied_head": False}, True),
+        pytest.param(LLAMA, False, marks=pytest.mark.release),
+    ],
+)
+def test_adapter_loaded_by_peft_gives_the_replies_of_the_run(
+    trained_export, tmp_path, monkeypatch, overrides, train_embeddings
+):
+    monkeypatch.syspath_prepend(extras.get_directory("peft"))
+    pytest.importorskip("peft")
+    backbone = lora.add_adapters(
+        create_random_backbone(**overrides), 2, 3.0, 0, 0, train_embeddings
+    )
+    rng, run = np.random.default_rng(0), copy.copy(trained_export.run)
+    adapters = lora.select_trainable(backbone.params)
+    adapters = jax.tree.map(lambda x: rng.normal(0, 0.3, x.shape).astype(np.float32), adapters)
+    run.config = dataclasses.replace(run.config, architecture=backbone.architecture)
+    run.params = jax.tree.map(np.asarray, lora.merge_params(backbone.params, adapters))
+    monkeypatch.setattr("coconut_jax.tools.exchange.exporting.load", lambda workdir: run)
+    monkeypatch.chdir(tmp_path)
+    coconut_jax.export("run", "adapter", adapter=True)
+
+    export, namespace = copy.copy(trained_export), {}
+    exec(read_code_blocks("docs/exchange.md")[1], namespace)
+    export.run, export.pipe, export.model = run, namespace["pipe"], namespace["pipe"].model
+    expected = [reply.text for reply in export.assert_same_replies()]
+    with export.model.disable_adapter():
+        assert export.generate_texts(QUESTIONS) != expected
+    export.model = export.model.merge_and_unload()
+    assert export.generate_texts(QUESTIONS) == expected
+
+
+def test_adapter_needs_a_run_with_lora(finished, tmp_path):
+    with pytest.raises(CoconutError, match="--lora_rank"):
+        coconut_jax.export(finished["workdir"], tmp_path / "export", adapter=True)
 
 
 def test_every_file_has_the_mode_of_a_new_file(convolution_export, tmp_path):
