@@ -1,16 +1,32 @@
 """Coconut learns three hops of pointer chasing, which the same model cannot without thoughts."""
 
+import jax
 import numpy as np
 import pytest
+import transformers
 
 import coconut_jax
 from coconut_jax.data.options import DataOptions
+from coconut_jax.runtime import devices
 from coconut_jax.tools.analysis.analyzed_run import AnalyzedRun
 from coconut_jax.tools.analysis.controls import ThoughtIntervention
 
-pytestmark = pytest.mark.release
+pytestmark = pytest.mark.slow
 NAMES = "abcdefg"
 EPOCH_UPDATES = 51
+
+
+@pytest.fixture(scope="module", autouse=True)
+def optimized_train_steps():
+    """The other tests' unoptimized code would make each of these many updates far slower."""
+    get_options = devices.get_compiler_options
+
+    def get_optimized_options(training=False):
+        return get_options(training) | ({"xla_backend_optimization_level": 2} if training else {})
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(devices, "get_compiler_options", get_optimized_options)
+        yield
 
 
 def make_pointer_example(pointers):
@@ -58,6 +74,7 @@ def test_the_answers_depend_on_the_content_of_the_thoughts(analyzed_run):
         assert effects[control]["accuracy"] < 0.6
 
 
+@pytest.mark.release
 def test_earlier_thoughts_act_through_the_later_ones(analyzed_run):
     """Replacing a thought does less harm if the later thoughts are held fixed.
 
@@ -76,3 +93,22 @@ def test_earlier_thoughts_act_through_the_later_ones(analyzed_run):
         )
         indirect_effect += fixed_accuracy - effects[index]["accuracy"]
     assert indirect_effect > 0.2
+
+
+def test_the_trained_model_with_convolutions_is_exported_and_imported_again(
+    analyzed_run, coconut_results, tmp_path, monkeypatch
+):
+    pytest.importorskip("torch")
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
+    assert analyzed_run.model.config.architecture.convolution_width
+    directory = coconut_jax.export(coconut_results["workdir"], tmp_path / "export")["output"]
+    pipeline = transformers.pipeline("text-generation", directory, trust_remote_code=True)
+    questions = [example.question for example in analyzed_run.examples[:40]]
+    outputs = pipeline(questions, batch_size=40, return_full_text=False)
+    expected = [prediction["text"] for prediction in analyzed_run.baseline.predictions[:40]]
+    assert [output["generated_text"].strip() for (output,) in outputs] == expected
+    assert len(set(expected)) > 3
+    coconut_jax.import_run(tmp_path / "imported", directory)
+    imported = coconut_jax.load(tmp_path / "imported").params
+    jax.tree.map(np.testing.assert_array_equal, imported, analyzed_run.model.params)

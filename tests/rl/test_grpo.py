@@ -83,6 +83,15 @@ def test_equal_flags_give_the_same_samples_before_and_after_grpo(train, finished
     assert "sampler exploration" in plot_pass_at_k(explored).axes[0].get_title()
 
 
+@pytest.mark.slow
+def test_grpo_raises_a_users_reward(train):
+    """The reward and the rate are not compiled, so this reuses the programs of the tests above."""
+    result = train("rewarded", reward="says_yes", epochs=10, learning_rate=0.05, max_steps=12)
+    lines = read_lines(f"{result['workdir']}/metrics.jsonl")
+    rewards = [line["reward"] for line in lines if "reward" in line]
+    assert np.mean(rewards[-3:]) > rewards[0] + 0.4
+
+
 @pytest.mark.release
 def test_grpo_with_lora_learns_a_users_reward_and_is_analyzed(train, finished):
     result = train("lora", reward="says_yes", lora_rank=2, epochs=10, exploration="dropout")

@@ -6,10 +6,18 @@ import sys
 import pytest
 from helpers import ROOT, make_device_count_flags
 
+METHOD_PARAMETERS = "lora_method and codi"  # CODI's feedback function has parameters to shard.
 
-@pytest.mark.release
-def test_on_eight_devices():
-    command = [sys.executable, "-m", "pytest", "tests/runtime/on_eight_devices.py"]
+
+@pytest.mark.parametrize(
+    "selection",
+    [
+        pytest.param(METHOD_PARAMETERS, marks=pytest.mark.slow, id="method parameters"),
+        pytest.param(f"not ({METHOD_PARAMETERS})", marks=pytest.mark.release, id="all others"),
+    ],
+)
+def test_on_eight_devices(selection):
+    command = [sys.executable, "-m", "pytest", "tests/runtime/on_eight_devices.py", "-k", selection]
     subprocess.run(
         command, check=True, cwd=ROOT, env=os.environ | {"XLA_FLAGS": make_device_count_flags(8)}
     )

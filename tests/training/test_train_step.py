@@ -61,6 +61,25 @@ def test_one_device_and_eight_devices_compute_the_same_updates(dataset, checkpoi
     np.testing.assert_allclose(load_flat_params("eight"), load_flat_params("one"), atol=1e-5)
 
 
+def test_adamw_matches_pytorch_with_the_authors_arguments():
+    """The gradients span the magnitude of epsilon, and the rate makes weight decay measurable."""
+    torch, rng, rate = pytest.importorskip("torch"), np.random.default_rng(0), 0.1
+    params = {name: rng.normal(size=12).astype(np.float32) for name in ("kernel", "bias", "scale")}
+    expected = {name: torch.tensor(x) for name, x in params.items()}
+    reference = torch.optim.AdamW(expected.values(), lr=rate, weight_decay=0.01)
+    optimizer = make_optimizer(PAPER)
+    state, update = optimizer.init(params), jax.jit(optimizer.update)
+    for _ in range(20):
+        grads = {name: np.float32(rng.normal(size=12) * np.logspace(-9, 2, 12)) for name in params}
+        updates, state = update(grads, state, params)
+        params = {name: x + rate * np.asarray(updates[name]) for name, x in params.items()}
+        for name, grad in grads.items():
+            expected[name].grad = torch.tensor(grad)
+        reference.step()
+    for name, actual in params.items():
+        np.testing.assert_allclose(actual, expected[name], atol=1e-5)
+
+
 def test_learning_rate_warms_up_in_each_stage_and_decays_at_the_end():
     settings = resolve_settings("paper", learning_rate=1.0, warmup=4, cooldown=0.2)
     update_counts = [(0, 0), (3, 3), (50, 1), (80, 30), (90, 40), (99, 49)]
