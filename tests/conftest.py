@@ -28,7 +28,9 @@ from helpers import (
 from coconut_jax.commands.cli import GARBAGE_COLLECTION_THRESHOLD
 from coconut_jax.data.readers.files import write_examples
 from coconut_jax.methods.catalog import PACKAGE_METHODS, REGISTERED_METHODS
+from coconut_jax.run.logging import curves
 from coconut_jax.runtime import data_cache, devices, jax_internals
+from coconut_jax.training.epochs import EpochLoader
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
 hypothesis.settings.load_profile("seeded")
@@ -80,6 +82,33 @@ def compilation_cache(pytestconfig, tmp_path_factory):
     }.items():
         jax.config.update(name, value)
         os.environ[name.upper()] = str(value)
+
+
+@pytest.fixture(autouse=True)
+def skip_curve_rendering(monkeypatch):
+    """Builds a run's curves without drawing them, which takes a third of a compiled run's time.
+
+    Subprocesses, and fixtures of a wider scope such as `finished`, still draw theirs.
+    """
+
+    class UndrawnFigure(curves.Figure):
+        def savefig(self, file, **options):
+            file.write(b"not drawn")
+
+    monkeypatch.setattr(curves, "Figure", UndrawnFigure)
+
+
+@pytest.fixture
+def epoch_independent_shapes(monkeypatch):
+    """Pads batches to their full capacity, so that runs of any length share compiled programs."""
+    compute_shape = EpochLoader.compute_shape
+
+    def compute_padded_shape(loader, stage, partition, size=None):
+        shape, rows = compute_shape(loader, stage, partition, size), partition.rows
+        joined = shape.joined and (shape.joined[0], rows * shape.joined[0])
+        return shape._replace(packed=rows * shape.question, scored=rows * shape.text, joined=joined)
+
+    monkeypatch.setattr(EpochLoader, "compute_shape", compute_padded_shape)
 
 
 @pytest.fixture

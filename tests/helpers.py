@@ -21,15 +21,18 @@ import coconut_jax
 from coconut_jax.data.example import Example
 from coconut_jax.methods.stage import Proofs
 from coconut_jax.model.architecture import Architecture
-from coconut_jax.model.transformer import compute_param_shapes
+from coconut_jax.model.transformer import Transformer, compute_param_shapes
 from coconut_jax.model.weights.backbone import Backbone
 from coconut_jax.model.weights.configs import make_config
 from coconut_jax.model.weights.pretrained import get_hugging_face_name, is_transposed
 from coconut_jax.run import checkpoints
 from coconut_jax.run.saved import SavedRun
+from coconut_jax.thinking.thinker import COCONUT
+from coconut_jax.tokens.batching import Partition, compute_rows_shape, make_micro_batches
 from coconut_jax.tokens.layout import Row, encode_examples, split_into_segments
 from coconut_jax.tokens.tokenizer import Tokenizer
 from coconut_jax.training.curriculum import Curriculum
+from coconut_jax.training.loss import compute_loss_and_grad
 from coconut_jax.training.presets import resolve_settings, select_used_flags
 
 ROOT = Path(__file__).parent.parent
@@ -94,6 +97,19 @@ def make_stage_rows(backbone, examples, stage, **settings):
         for e in encode_examples(backbone.tokenizer, examples)
     ]
     return rows, curriculum.stages[stage].thinker
+
+
+def compute_gradient_part(select, backbone, rows, thinker, params=None):
+    """Returns `select(gradient)` for `rows`. XLA compiles only what that result depends on."""
+    model, partition = Transformer(backbone.architecture), Partition(1, 1, len(rows))
+    batches = make_micro_batches(rows, compute_rows_shape(rows, partition), partition)
+    compute = jax.jit(lambda *x: select(compute_loss_and_grad(model, *x, thinker=thinker)))
+    return compute(params or backbone.params, batches)
+
+
+def compute_losses(backbone, rows, thinker=COCONUT, params=None):
+    """Returns a `Gradient` without `grads`, for a third of the compile time."""
+    return compute_gradient_part(lambda x: x._replace(grads=None), backbone, rows, thinker, params)
 
 
 def make_train_command(dataset, checkpoint, workdir, **overrides):

@@ -5,7 +5,14 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
-from helpers import EXAMPLES, LLAMA, ReferenceModel, create_small_backbone, make_stage_rows
+from helpers import (
+    EXAMPLES,
+    LLAMA,
+    ReferenceModel,
+    compute_losses,
+    create_small_backbone,
+    make_stage_rows,
+)
 
 from coconut_jax import CoconutError
 from coconut_jax.methods import (
@@ -48,7 +55,7 @@ def make_first_step_rows(backbone, stage, **settings):
 def test_each_branch_has_the_loss_of_its_stage_under_the_reference_model(backbone, settings):
     settings |= {"max_stage": 2}
     rows, thinker = make_stage_rows(backbone, BATCH, 0, all_stages=True, **settings)
-    gradient = compute_gradient(Transformer(backbone.architecture), backbone.params, rows, thinker)
+    gradient = compute_losses(backbone, rows, thinker)
     reference = ReferenceModel(backbone)
     pauses = None if thinker.feeds_back else [reference.table[backbone.tokenizer.latent]] * 2
     losses = [
@@ -67,10 +74,9 @@ def test_each_branch_has_the_loss_of_its_stage_under_the_reference_model(backbon
 
 def test_a_branch_continues_the_convolutions_of_its_own_thoughts():
     backbone = create_small_backbone(convolution_width=4, layers=1, **LLAMA)
-    model, params = Transformer(backbone.architecture), backbone.params
     rows, thinker = make_stage_rows(backbone, BATCH, 0, all_stages=True, max_stage=2)
-    alone = compute_gradient(model, params, make_first_step_rows(backbone, 1, max_stage=2))
-    branch_loss = compute_gradient(model, params, rows, thinker).metrics["stage_1_loss"]
+    alone = compute_losses(backbone, make_first_step_rows(backbone, 1, max_stage=2))
+    branch_loss = compute_losses(backbone, rows, thinker).metrics["stage_1_loss"]
     assert branch_loss == pytest.approx(float(alone.loss), abs=1e-5)
 
 
@@ -164,7 +170,7 @@ def test_the_answers_weight_grows_over_its_warmup(backbone):
     rows, thinker = make_stage_rows(
         backbone, examples, 0, all_stages=True, max_stage=2, answer_warmup=4
     )
-    gradient = compute_gradient(Transformer(backbone.architecture), backbone.params, rows, thinker)
+    gradient = compute_losses(backbone, rows, thinker)
     counts = np.array([sum(len(row.views[f"branch target {k}"]) for row in rows) for k in range(3)])
     sums = counts * [float(gradient.metrics[f"stage_{k}_loss"]) for k in range(3)]
     assert float(gradient.loss) == pytest.approx(sums @ [1, 1, 1 / 4] / counts.sum())

@@ -2,18 +2,22 @@
 
 import numpy as np
 import pytest
-from helpers import EXAMPLES, ReferenceModel, create_small_backbone, make_stage_rows
+from helpers import (
+    EXAMPLES,
+    ReferenceModel,
+    compute_losses,
+    create_small_backbone,
+    make_stage_rows,
+)
 
 from coconut_jax import CoconutError
 from coconut_jax.data.example import Example
 from coconut_jax.methods.settings import Settings
-from coconut_jax.model.transformer import Transformer
 from coconut_jax.model.weights.backbone import load_backbone
 from coconut_jax.run.flags import require_steps
 from coconut_jax.tokens.tokenizer import Tokenizer
 from coconut_jax.tokens.words import find_last_word
 from coconut_jax.training.presets import PAPER
-from coconut_jax.training.train_step import compute_gradient
 
 LAST_WORDS = {
     "Every lempus is a scrompus.": "scrompus",
@@ -78,9 +82,7 @@ def test_loss_is_the_text_loss_plus_the_cross_entropy_of_the_thought_labels(mesh
             label_losses.append(np.log(np.exp(logits).sum()) - logits[label])
     assert len(label_losses) == 4 * 3  # Two of the examples have no steps.
     text_loss = np.concatenate([reference.losses(row, fixed_thoughts) for row in rows]).mean()
-    loss, terms, *_ = compute_gradient(
-        Transformer(backbone.architecture), backbone.params, rows, thinker
-    )
+    loss, terms, *_ = compute_losses(backbone, rows, thinker)
     expected = text_loss + np.mean(label_losses), text_loss, np.mean(label_losses)
     assert (loss, terms["text"], terms["thoughts"]) == pytest.approx(expected, abs=1e-5)
 

@@ -5,7 +5,14 @@ import functools
 import jax
 import numpy as np
 import pytest
-from helpers import EXAMPLES, ReferenceModel, create_small_backbone, make_stage_rows
+from helpers import (
+    EXAMPLES,
+    ReferenceModel,
+    compute_gradient_part,
+    compute_losses,
+    create_small_backbone,
+    make_stage_rows,
+)
 
 from coconut_jax.inference.batches import map_rows
 from coconut_jax.inference.decode import StopCriteria, decode
@@ -31,15 +38,15 @@ def test_latent_token_embedding_is_an_input_for_pause_methods_but_not_for_coconu
     rows, thinker = make_stage_rows(
         backbone, FIRST_EXAMPLES, 0 if method == "pause" else 2, method=method
     )
-    loss, _, grads, *_ = compute_gradient(
-        Transformer(backbone.architecture), backbone.params, rows, thinker
+    loss, embedding_grad = compute_gradient_part(
+        lambda x: (x.loss, x.grads["wte"]["embedding"]), backbone, rows, thinker
     )
     reference, latent = ReferenceModel(backbone), backbone.tokenizer.latent
     fixed_thoughts = None if method == "coconut" else [reference.table[latent]] * 6
     assert loss == pytest.approx(
         np.concatenate([reference.losses(row, fixed_thoughts) for row in rows]).mean(), abs=1e-5
     )
-    assert grads["wte"]["embedding"][latent].any() == (method != "coconut")
+    assert embedding_grad[latent].any() == (method != "coconut")
 
 
 def test_backwards_loss_includes_the_steps_before_the_thoughts_and_the_bot_token(backbone):
@@ -52,7 +59,7 @@ def test_backwards_loss_includes_the_steps_before_the_thoughts_and_the_bot_token
             *reference.losses(row),
         ]
     assert [len(row.views["prefix"]) for row in rows[:3]] == [1, 1, 4]
-    loss, *_ = compute_gradient(Transformer(backbone.architecture), backbone.params, rows, thinker)
+    loss = compute_losses(backbone, rows, thinker).loss
     assert loss == pytest.approx(np.mean(losses), abs=1e-5)
 
 
@@ -80,15 +87,13 @@ def test_stop_head_loss_labels_only_the_thought_of_the_last_step_as_positive(
     )
     text_loss = np.concatenate([reference.losses(row) for row in rows]).mean()
     stop_loss = np.mean(np.logaddexp(0, logits) - logits * labels)
-    loss, terms, grads, *_ = compute_gradient(
-        Transformer(backbone.architecture), params, rows, thinker
+    loss, terms, bias_grad = compute_gradient_part(
+        lambda x: (x.loss, x.terms, x.grads["stop"]["bias"]), backbone, rows, thinker, params
     )
     assert (loss, terms["text"], terms["stop"]) == pytest.approx(
         (text_loss + stop_loss, text_loss, stop_loss), abs=1e-5
     )
-    assert grads["stop"]["bias"] == pytest.approx(
-        np.mean(1 / (1 + np.exp(-logits)) - labels), abs=1e-5
-    )
+    assert bias_grad == pytest.approx(np.mean(1 / (1 + np.exp(-logits)) - labels), abs=1e-5)
 
 
 def test_decoding_stops_at_the_first_positive_stop_logit_and_ignores_later_thoughts(
@@ -158,7 +163,9 @@ def test_student_input_at_the_separator_is_an_mlp_of_each_teacher_state(backbone
             return x
 
         losses += [*reference.losses(row, layer_hook=replace_separator_state)]
-    loss, _, grads, *_ = compute_gradient(Transformer(backbone.architecture), params, rows, thinker)
+    loss, grads = compute_gradient_part(
+        lambda x: (x.loss, dict.fromkeys(x.grads)), backbone, rows, thinker, params
+    )
     assert loss == pytest.approx(np.mean(losses), abs=1e-4)
     assert set(grads) == {"student", "adapters"}
 

@@ -2,7 +2,13 @@ import jax
 import numpy as np
 import pytest
 from flax import traverse_util
-from helpers import LLAMA, create_small_backbone, make_random_row, train_quickly
+from helpers import (
+    LLAMA,
+    compute_gradient_part,
+    create_small_backbone,
+    make_random_row,
+    train_quickly,
+)
 
 import coconut_jax
 from coconut_jax import CoconutError
@@ -12,6 +18,7 @@ from coconut_jax.model import lora
 from coconut_jax.model.transformer import Transformer
 from coconut_jax.model.weights.backbone import load_backbone
 from coconut_jax.run.saved import SavedRun
+from coconut_jax.thinking.thinker import COCONUT
 from coconut_jax.tokens.batching import Partition
 from coconut_jax.training.curriculum import Curriculum
 from coconut_jax.training.optimizer import make_optimizer
@@ -96,11 +103,11 @@ def test_inapplicable_lora_flags_are_rejected(dataset, tmp_path, flags, message)
 
 def test_the_marker_rows_of_an_untied_head_get_gradients():
     base = create_small_backbone(layers=1, **LLAMA | {"tied_head": False})
-    architecture, params, tokenizer = lora.add_adapters(
-        base, 2, 6.0, 0.1, 0, train_embeddings=False
-    )
+    adapted = lora.add_adapters(base, 2, 6.0, 0.1, 0, train_embeddings=False)
     rows = [
-        make_random_row(np.random.default_rng(0), 7, 2, 3)._replace(target=[tokenizer.start] * 2)
+        make_random_row(np.random.default_rng(0), 7, 2, 3)._replace(
+            target=[base.tokenizer.start] * 2
+        )
     ]
-    grads = compute_gradient(Transformer(architecture), params, rows).grads
-    assert np.abs(grads["lora_head_rows"]["embedding"][0]).max() > 0.01
+    grads = compute_gradient_part(lambda x: x.grads["lora_head_rows"], adapted, rows, COCONUT)
+    assert np.abs(grads["embedding"][0]).max() > 0.01

@@ -43,6 +43,11 @@ def bucket(tmp_path, monkeypatch):
     return store
 
 
+@pytest.fixture
+def skip_curve_rendering():
+    """Overrides the fixture of conftest.py, since a test reads curves.png from the bucket."""
+
+
 @pytest.mark.release
 def test_run_in_a_bucket_survives_directory_markers_kills_outages_and_corruption(
     bucket, dataset, checkpoint, finished, mesh

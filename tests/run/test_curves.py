@@ -1,7 +1,14 @@
 import warnings
 
+import pytest
+
 from coconut_jax.run.logging.curves import plot_curves
 from coconut_jax.runtime import plotting
+
+
+@pytest.fixture
+def skip_curve_rendering():
+    """Overrides the fixture of conftest.py, since this file tests the drawing."""
 
 
 def test_plot_shows_negative_losses_and_escapes_unprintable_title_characters():

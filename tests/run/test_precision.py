@@ -1,5 +1,6 @@
 """The matmul dtype and precision of a run, on devices with and without bfloat16."""
 
+import dataclasses
 import json
 import re
 
@@ -45,14 +46,17 @@ def test_bfloat16_run_resumes_in_float32_on_a_device_without_bfloat16(
         train_quickly(dataset, checkpoint, tmp_path, dtype="float32")
 
 
-@pytest.mark.parametrize(("platform", "expected"), [("gpu", {True}), ("cpu", {False})])
+@pytest.mark.parametrize(
+    ("platform", "context", "expected"), [("gpu", 49, {True}), ("cpu", 50, {False})]
+)
 def test_float32_matmuls_request_highest_precision_only_on_an_accelerator(
-    backbone, platform, expected
+    backbone, platform, context, expected
 ):
     """This includes the matmuls of Muon and of a method's own layers."""
     rows, thinker = make_stage_rows(backbone, EXAMPLES["train"][:3], -1, method="icot_kd")
-    model, partition = Transformer(backbone.architecture), Partition(1, 1, 3)
-    jax.clear_caches()  # Both machines have the same devices, so JAX would share their traces.
+    # Both machines have the same devices, so JAX would share the traces of one architecture.
+    architecture = dataclasses.replace(backbone.architecture, context=context)
+    model, partition = Transformer(architecture), Partition(1, 1, 3)
     with devices.use_mesh(described=Machine(jax.devices(), platform, platform, 9.0, 2**35)):
         step = TrainStep(model, make_optimizer(TINY), partition, 0, thinker)
         stablehlo = step.trace(compute_rows_shape(rows, partition)).lower().as_text()

@@ -22,6 +22,7 @@ pytestmark = pytest.mark.usefixtures("mesh")
 EARLY_STOPPING = {"advance_at": 0.0, "closing_epochs": 2, "epochs": 9}
 
 
+@pytest.mark.usefixtures("epoch_independent_shapes")
 def test_run_that_reaches_advance_at_decays_its_learning_rate_stops_and_resumes_exactly(
     dataset, checkpoint, tmp_path
 ):
@@ -55,6 +56,7 @@ def test_run_that_reaches_advance_at_decays_its_learning_rate_stops_and_resumes_
     assert (extended["complete"], extended["steps"]) == (True, 30)
 
 
+@pytest.mark.usefixtures("epoch_independent_shapes")
 def test_stages_end_within_an_epoch_and_the_run_resumes_exactly(dataset, checkpoint, tmp_path):
     """An epoch has 3 updates, so validations follow its second and its third."""
     flags = EARLY_STOPPING | {"validations_per_epoch": 2, "closing_epochs": 0.6}

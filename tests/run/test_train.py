@@ -128,6 +128,7 @@ def read_update_stages(workdir):
     return [line["stage"] for line in read_lines(workdir / "metrics.jsonl") if "loss" in line]
 
 
+@pytest.mark.usefixtures("epoch_independent_shapes")
 def test_advance_at_ends_a_stage_early_even_across_a_resume(train, workdir, monkeypatch):
     """Stage 0 reaches advance_at=0.8 in the second of its three epochs. Stage 1 never does."""
     mock_accuracies(monkeypatch, itertools.chain([0.79, 0.8], itertools.repeat(0.5)))
@@ -147,6 +148,7 @@ def test_extended_run_equals_a_run_started_with_the_same_epoch_count(
         train(epochs=2)
 
 
+@pytest.mark.usefixtures("epoch_independent_shapes")
 def test_extending_a_run_preserves_the_original_files_and_results(train, workdir, finished):
     shutil.copytree(finished["workdir"], workdir)
     original_files = read_files(workdir)

@@ -9,13 +9,13 @@ import pytest
 from helpers import EXAMPLES, LLAMA, create_small_backbone, make_stage_rows
 from jax.flatten_util import ravel_pytree
 
-from coconut_jax.methods import Thinker
+from coconut_jax.methods import Term, Thinker
 from coconut_jax.model import transformer
 from coconut_jax.model.block import Block, Linear
 from coconut_jax.model.loops import draw_loop_count
 from coconut_jax.model.transformer import Transformer
 from coconut_jax.thinking import rollout
-from coconut_jax.thinking.thinker import compute_param_shapes
+from coconut_jax.thinking.thinker import compute_param_shapes, replace_loss
 from coconut_jax.tokens.batching import Partition, compute_rows_shape, make_micro_batches
 from coconut_jax.training.loss import compute_loss_and_grad
 
@@ -79,14 +79,27 @@ def make_last_stage(**settings):
     return thinker, rows
 
 
+def test_the_gradient_through_every_output_of_a_rollout_equals_autodiff(monkeypatch):
+    """CODI has a feedback function with weights, and a second pass over the question's cache."""
+    thinker, rows = make_last_stage(method="codi")
+
+    def compute_loss(lesson):
+        return thinker.loss(lesson) | {
+            "hidden": Term(jax.numpy.sin(lesson.rollout.hidden).sum(-1).mean()),
+            "thoughts": Term(jax.numpy.cos(lesson.rollout.thoughts).sum(-1).mean()),
+        }
+
+    assert_gradient_equals_autodiff(monkeypatch, replace_loss(thinker, compute_loss), rows)
+
+
+@pytest.mark.release
 @pytest.mark.parametrize(
     "settings",
     [
-        {"method": "codi"},  # A feedback function with weights, and a second pass over the cache.
-        {"method": "coconut_supervised"},  # A loss on the hidden states.
-        {"method": "sim_cot"},  # A loss on the thoughts.
-        pytest.param({"method": "coconut_learned_stop"}, marks=pytest.mark.release),
-        pytest.param({"soft_tokens": 4}, marks=pytest.mark.release),
+        {"method": "coconut_supervised"},
+        {"method": "sim_cot"},
+        {"method": "coconut_learned_stop"},
+        {"soft_tokens": 4},
     ],
     ids=str,
 )
