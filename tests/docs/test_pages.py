@@ -82,6 +82,23 @@ def test_reinforcement_learning_page_runs(finished, tmp_path):
 
 
 @pytest.mark.slow
+def test_paper_page_runs(tmp_path, dataset, checkpoint):
+    """It runs the toy task for one epoch, with thoughts from the first update."""
+    table, analyze = (shlex.split(x)[1:] for x in read_code_blocks("docs/paper.md", "sh"))
+    smaller = ["--preset=paper", f"--model={checkpoint}", f"--datasets={dataset}", "--seeds=0,1"]
+    smaller += ["--methods=no_cot,coconut_no_curriculum", "--epochs=1", "--max_stage=2"]
+    replaced = {flag.partition("=")[0] for flag in smaller}
+    table = [flag for flag in table if flag.partition("=")[0] not in replaced]
+    assert main([*table, *smaller, "--batch_size=8", "--max_new_tokens=16"]) == 0
+    documented = analyze[1].removeprefix("--workdir=runs/paper/prosqa-coconut-tiny")
+    (run,) = tmp_path.glob(f"runs/paper/*no_curriculum-paper{documented}")
+    assert main([analyze[0], f"--workdir={run}", *analyze[2:]]) == 0
+    latex, figure = re.findall(r"{(runs/.*)}", read_code_blocks("docs/paper.md", "latex")[0])
+    assert (tmp_path / latex).read_text().count(r"\dag") >= 2
+    assert (tmp_path / figure).read_bytes().startswith(b"%PDF")
+
+
+@pytest.mark.slow
 def test_loops_page_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sweeps, "EXAMPLES_PER_EXTRA_LENGTH", 4)
     monkeypatch.setattr(sweeps, "EXTRA_LENGTH_COUNT", 0)
