@@ -42,7 +42,7 @@ PROCESS_FLAGS = HOST_FLAGS | ATTENTION_FLAGS | CODE_FLAGS | JSON_FLAGS
 TRAINING_FLAGS = SETTING_FLAGS | DATA_FLAGS | CODE_FLAGS | ATTENTION_FLAGS
 TABLE_FLAGS = (
     _select_flags("train", "max_steps", "max_minutes", "checkpoint_every", "micro_batch_size")
-    | _select_flags("train", "remat", "mesh", "wandb")
+    | _select_flags("train", "keep_stage_weights", "remat", "mesh", "wandb")
     | _select_flags("prompt", "samples")
     | {name: flag for name, flag in TRAINING_FLAGS.items() if name not in ("method", "seed")}
 )

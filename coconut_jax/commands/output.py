@@ -204,6 +204,8 @@ def _format_timing(timing: Mapping[str, Any]) -> str:
 def _format_score(result: Score) -> str:
     checkpoint = result["checkpoint"]
     description = "the last stage's best" if result["complete"] else "the latest"
+    if "step" in result:
+        description = "as requested"
     by_steps = [
         f"  proofs of {steps} step(s): {group['thoughts']:.2f} thought(s) used, accuracy "
         f"{group['accuracy']:.1%} on {group['examples']}"

@@ -21,6 +21,7 @@ from coconut_jax.training.train_step import TrainState
 KEPT_CHECKPOINT_COUNT = 2  # The checkpoint at each one's `best_step` is kept too.
 PROGRESS_PATH = "progress/metadata"  # Where Orbax puts a JSON item.
 QUARANTINE_DIRECTORY = "damaged"
+STAGE_DIRECTORY = "stages"  # Has a checkpoint without optimizer state for each stage that ended.
 FROZEN_ITEM = "frozen"  # The weights that LoRA freezes.
 # The prefixes of TensorStore's errors for missing or corrupt bytes.
 TENSORSTORE_CORRUPTION_PREFIXES = (
@@ -101,6 +102,20 @@ class CheckpointWriter:
         record = dataclasses.asdict(progress)
         hosts.run_on_leader(lambda: storage.write_json(path, record))
 
+    def keep_stage_weights(self, step: int) -> None:
+        """Copies the checkpoint of update `step` to `STAGE_DIRECTORY`, except for its optimizer."""
+        source = self._directory / str(step)
+        target = self._directory / STAGE_DIRECTORY / str(step)
+
+        def copy_files() -> None:
+            if not (target / PROGRESS_PATH).exists():  # It is written last.
+                storage.copy_tree(source / "params", target / "params", link=True)
+                progress = (source / PROGRESS_PATH).read_bytes()
+                storage.write_atomically(target / PROGRESS_PATH, progress)
+
+        self._wait_for_save()
+        hosts.run_on_leader(copy_files)
+
     def close(self) -> None:
         self._wait_and_prune()
         self._checkpointer.close()
@@ -135,8 +150,8 @@ class CheckpointWriter:
 
     def _prune_frozen_weights(self) -> None:
         """Deletes the frozen weights that no checkpoint uses. Adding the markers changes them."""
-        steps = list_steps(self._directory) if self._has_adapters else []
-        checksums = (read_progress(self._directory, step).checksums for step in steps)
+        steps = locate_weights(self._directory) if self._has_adapters else {}
+        checksums = (read_progress(parent, step).checksums for step, parent in steps.items())
         used_names = {f"{FROZEN_ITEM}-{items.get(FROZEN_ITEM)}" for items in checksums}
         for name in storage.list_names(self._directory) if steps else ():
             if name.startswith(FROZEN_ITEM) and name not in used_names:
@@ -163,11 +178,36 @@ def list_steps(directory: epath.Path) -> list[int]:
     )
 
 
+def _list_stage_steps(directory: epath.Path) -> list[int]:
+    """Returns the update numbers of the complete copies in `STAGE_DIRECTORY`."""
+    stages = directory / STAGE_DIRECTORY
+    numbers = filter(str.isdigit, storage.list_names(stages))
+    return [int(number) for number in numbers if (stages / number / PROGRESS_PATH).exists()]
+
+
+def locate_weights(directory: epath.Path) -> dict[int, epath.Path]:
+    """Returns the `directory` argument of `read_progress` and `read_arrays` for each update."""
+    stages = dict.fromkeys(_list_stage_steps(directory), directory / STAGE_DIRECTORY)
+    return stages | dict.fromkeys(list_steps(directory), directory)
+
+
 def list_checkpoint_paths(directory: epath.Path) -> list[epath.Path]:
-    """Returns the directories of the complete checkpoints, and of the weights that LoRA freezes."""
+    """Returns the directories of the checkpoints, the stages' weights and LoRA's frozen weights."""
     if not (steps := list_steps(directory)):
         raise _create_no_checkpoint_error(directory)
-    return [*(directory / str(step) for step in steps), *directory.glob(f"{FROZEN_ITEM}-*")]
+    return [
+        *(directory / str(step) for step in steps),
+        *(directory / STAGE_DIRECTORY / str(step) for step in _list_stage_steps(directory)),
+        *directory.glob(f"{FROZEN_ITEM}-*"),
+    ]
+
+
+def discard_stage_weights(directory: epath.Path, after: int) -> None:
+    """Deletes incomplete copies, and those after update `after`, whose stages are trained again."""
+    kept = [step for step in _list_stage_steps(directory) if step <= after]
+    for name in storage.list_names(directory / STAGE_DIRECTORY):
+        if name.isdigit() and int(name) not in kept:
+            (directory / STAGE_DIRECTORY / name).rmtree()
 
 
 def read_newest[T](directory: epath.Path, read: Callable[[Progress], T]) -> T:
@@ -215,7 +255,8 @@ def read_arrays(directory: epath.Path, progress: Progress, item: str, shapes: An
     path, checksums = directory / str(progress.step), progress.checksums
     if item != "params" or FROZEN_ITEM not in checksums:
         return _read_item(path, item, shapes, checksums)
-    frozen_path = directory / f"{FROZEN_ITEM}-{checksums[FROZEN_ITEM]}"
+    root = directory.parent if directory.name == STAGE_DIRECTORY else directory
+    frozen_path = root / f"{FROZEN_ITEM}-{checksums[FROZEN_ITEM]}"
     frozen = _read_item(frozen_path, FROZEN_ITEM, lora.select_frozen(shapes), checksums)
     return lora.merge_params(
         frozen, _read_item(path, item, lora.select_trainable(shapes), checksums)

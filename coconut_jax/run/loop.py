@@ -49,6 +49,7 @@ class Limits:
     max_minutes: float | None = None
     checkpoint_every: int | None = None
     profile: bool = False
+    keep_stage_weights: bool = True
 
 
 class LoopAction(enum.IntEnum):
@@ -97,6 +98,8 @@ class Loop:
         if hosts.reduce_max(bool(backbone) or not directory.has_readable_data()):
             data = plan.data
             directory.write_data(self.tokenizer, data.splits, plan.trained_on, data.source_digest)
+        path, step = directory.checkpoints, self.progress.step
+        hosts.run_on_leader(lambda: checkpoints.discard_stage_weights(path, after=step))
         start_time = limits.start_time - self.progress.seconds
         self.timer = RunTimer(start_time, self.progress.waiting_seconds)
 
@@ -206,6 +209,8 @@ class Loop:
                     f"Stage {stage} did not reach --advance_at in {epoch_count:g} epoch(s). "
                     "Starting the next stage."
                 )
+            if self.limits.keep_stage_weights:
+                self._checkpoint_writer.keep_stage_weights(progress.step)
             progress.stage, progress.stage_start = stage + 1, progress.step
             if not curriculum.has_markers(stage):
                 params = introduce_markers(self.state.params, self.tokenizer, curriculum, stage + 1)

@@ -47,11 +47,12 @@ from coconut_jax.tokens.layout import Layout
 
 
 @public_api
-def load(workdir: str | Path, *, mesh: str | None = None) -> "Model":
+def load(workdir: str | Path, *, step: int | None = None, mesh: str | None = None) -> "Model":
     """Opens a run, with its last stage's best checkpoint or, if it is unfinished, its latest.
 
     Args:
         workdir: The run directory. Opening it imports no user code.
+        step: Opens the weights after this update instead: the last of a stage, or a checkpoint's.
         mesh: As for `train`. By default, the weights are sharded only if they are large.
 
     Example:
@@ -64,7 +65,8 @@ def load(workdir: str | Path, *, mesh: str | None = None) -> "Model":
         devices.use_mesh(mesh),
         devices.shard_if_large(sharding.count_bytes_per_device(shapes), mesh),
     ):
-        return Model(SavedRun.open_reported(workdir))
+        run = SavedRun.open_reported(workdir) if step is None else SavedRun.open_step(workdir, step)
+        return Model(run)
 
 
 class CallOptions(TypedDict, total=False):

@@ -1,7 +1,10 @@
-"""Opens a run's reported checkpoint: its last stage's best or, if it is unfinished, its latest."""
+"""Opens a run's weights: by default its last stage's best or, if it is unfinished, its latest."""
 
 import contextlib
 import dataclasses
+import functools
+
+from etils import epath
 
 from coconut_jax.model.transformer import Params
 from coconut_jax.run import checkpoints
@@ -12,6 +15,7 @@ from coconut_jax.run.migrate import migrate_stage
 from coconut_jax.run.user_code import get_method_digest, require_same_code
 from coconut_jax.runtime import storage
 from coconut_jax.runtime.console import log_message
+from coconut_jax.runtime.errors import CoconutError
 from coconut_jax.thinking.thinker import Thinker, compute_param_shapes
 
 
@@ -27,19 +31,11 @@ class SavedRun:
     def open(cls, workdir: storage.PathLike) -> "SavedRun":
         """Reads the parameters onto the current mesh. A damaged checkpoint is skipped."""
         directory = RunDirectory(workdir)
-        config = directory.read_config()
-        require_same_code(config.code_digests, get_method_digest(config.settings), directory.path)
-        shapes = compute_param_shapes(config.curriculum.stages[0].thinker, config.architecture)
-
-        def read_checkpoint(step: int, complete: bool) -> "SavedRun":
-            progress = checkpoints.read_progress(directory.checkpoints, step)
-            progress.stage = migrate_stage(progress.stage, config.curriculum.last_stage)
-            params = checkpoints.read_arrays(directory.checkpoints, progress, "params", shapes)
-            return cls(directory, config, complete, progress, params)
+        config = _read_checked_config(directory)
+        read_checkpoint = functools.partial(cls._read, directory, config, directory.checkpoints)
 
         def read_best(latest: Progress) -> "SavedRun":
-            last_update = config.curriculum.get_last_update(latest.learned_at)
-            complete = latest.step == last_update and not latest.awaits_validation
+            complete = _is_complete(config, latest)
             if complete and latest.best_step is not None and latest.best_step != latest.step:
                 try:
                     return read_checkpoint(latest.best_step, complete)
@@ -68,6 +64,45 @@ class SavedRun:
             )
         return run
 
+    @classmethod
+    def open_step(cls, workdir: storage.PathLike, step: int) -> "SavedRun":
+        """Reads the parameters after update `step`, from the run or one of its earlier versions."""
+        run, valid_steps = RunDirectory(workdir), set[int]()
+        for directory in (run, *run.list_earlier_versions().values()):
+            parents = checkpoints.locate_weights(directory.checkpoints)
+            if step in parents:
+                config = _read_checked_config(directory)
+                is_complete = functools.partial(_is_complete, config)
+                complete = checkpoints.read_newest(directory.checkpoints, is_complete)
+                return cls._read(directory, config, parents[step], step, complete)
+            valid_steps.update(parents)
+        choices = ", ".join(map(str, sorted(valid_steps)))
+        hint = f"Choose --step from: {choices}." if choices else "Train it first."
+        raise CoconutError(f"{run.path} has no weights of update {step}. {hint}")
+
+    @classmethod
+    def _read(
+        cls, directory: RunDirectory, config: Config, parent: epath.Path, step: int, complete: bool
+    ) -> "SavedRun":
+        """Reads the checkpoint of update `step` in the directory `parent`."""
+        shapes = compute_param_shapes(config.curriculum.stages[0].thinker, config.architecture)
+        progress = checkpoints.read_progress(parent, step)
+        progress.stage = migrate_stage(progress.stage, config.curriculum.last_stage)
+        params = checkpoints.read_arrays(parent, progress, "params", shapes)
+        return cls(directory, config, complete, progress, params)
+
     @property
     def thinker(self) -> Thinker:
         return self.config.curriculum.stages[self.checkpoint.stage].thinker
+
+
+def _read_checked_config(directory: RunDirectory) -> Config:
+    """Returns the run's config, unless the code of its method has changed."""
+    config = directory.read_config()
+    require_same_code(config.code_digests, get_method_digest(config.settings), directory.path)
+    return config
+
+
+def _is_complete(config: Config, latest: Progress) -> bool:
+    last_update = config.curriculum.get_last_update(latest.learned_at)
+    return latest.step == last_update and not latest.awaits_validation

@@ -40,6 +40,7 @@ def train(
     max_steps: Annotated[int | None, Range(1)] = None,
     max_minutes: Annotated[float | None, Range(0)] = None,
     checkpoint_every: Annotated[int | None, Range(1)] = None,
+    keep_stage_weights: bool = True,
     micro_batch_size: Annotated[int | None, Range(1)] = None,
     remat: bool | None = None,
     mesh: str | None = None,
@@ -63,6 +64,7 @@ def train(
         max_steps: Stops when the run has made this many updates in total.
         max_minutes: Stops when this call has taken this long. The same call resumes the run.
         checkpoint_every: Saves after this many updates, besides after each epoch.
+        keep_stage_weights: Keeps the weights at the end of each stage, for `load` and `eval`.
         micro_batch_size: The number of examples on a device at once. By default, what fits.
         remat: Whether the backward pass recomputes activations. By default, if memory requires it.
         mesh: The sizes of the device mesh, such as "data=2,fsdp=2,tensor=2". By default, all
@@ -81,7 +83,9 @@ def train(
         results = coconut_jax.train("prosqa", workdir="runs/first", method="coconut")
         print(results["accuracy"], results["majority"])
     """
-    limits = Limits(time.monotonic(), max_steps, max_minutes, checkpoint_every, profile)
+    limits = Limits(
+        time.monotonic(), max_steps, max_minutes, checkpoint_every, profile, keep_stage_weights
+    )
     formats = plotting.list_formats(figure_format)
     callbacks: list[Callback] = [callback] if callback else []
     if wandb:

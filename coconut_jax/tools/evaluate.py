@@ -20,6 +20,7 @@ from coconut_jax.runtime.public import public_api
 class EvaluationResult(Score):
     predictions: str | None  # The path of their file, or None if they could not be saved.
     figure: NotRequired[str]  # With `samples`, the path of the plot of pass@k.
+    step: NotRequired[int]  # The argument `step`, if it was given.
 
 
 @public_api
@@ -28,6 +29,7 @@ def evaluate(
     *,
     dataset: AnyDataset | None = None,
     split: str = "test",
+    step: int | None = None,
     thoughts: int | None = None,
     samples: int | None = None,
     temperature: float | None = None,
@@ -48,6 +50,7 @@ def evaluate(
         workdir: The run directory.
         dataset: As for `train`. By default, the run's own.
         split: "train", "validation" or "test". Only with "train" are training questions scored.
+        step: Scores the weights after this update: the last of a stage, or a checkpoint's.
         samples: Scores a majority vote over this many replies, and its controls.
         thoughts: The number of thoughts. By default, the checkpoint's own.
         temperature, sampler, seed, soft_tokens: As for `Model.ask`.
@@ -69,7 +72,8 @@ def evaluate(
     sampling = Sampling.from_flags(samples, temperature, seed, sampler)
     if output:
         require_new_file(output := Path(output).expanduser())
-    model, data = load(workdir, mesh=mesh), None if dataset is None else to_dataset(dataset)
+    model = load(workdir, step=step, mesh=mesh)
+    data = None if dataset is None else to_dataset(dataset)
     questions = model.select_questions(data, split, DataOptions.from_flags(options))
     questions = questions.take_first(eval_examples)
     looping = {
@@ -101,6 +105,8 @@ def evaluate(
             "--output names another file for them."
         )
     evaluation = EvaluationResult(**result, predictions=saved)
+    if step is not None:
+        evaluation["step"] = step
     if sampling and saved and not output:
         evaluation["figure"] = _write_pass_at_k(result, saved.removesuffix(".jsonl") + ".png")
     return evaluation

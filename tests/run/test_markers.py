@@ -45,12 +45,16 @@ def test_markers_are_the_mean_during_cot_and_then_copies_of_the_trained_source(l
 
 
 @pytest.mark.slow
-def test_a_lora_run_keeps_only_the_frozen_weights_with_the_new_markers(
-    dataset, checkpoint, tmp_path
+@pytest.mark.parametrize("keep_stage_weights", [False, True])
+def test_a_lora_run_keeps_only_the_frozen_weights_that_its_checkpoints_use(
+    dataset, checkpoint, tmp_path, keep_stage_weights
 ):
     flags = {"lora_rank": 2, "cot_epochs": 1, "max_stage": 0, "epochs": 3}
-    train_quickly(dataset, checkpoint, tmp_path, **flags)
-    assert len(list(tmp_path.glob("checkpoints/frozen-*"))) == 1
+    train_quickly(dataset, checkpoint, tmp_path, keep_stage_weights=keep_stage_weights, **flags)
+    assert len(list(tmp_path.glob("checkpoints/frozen-*"))) == 1 + keep_stage_weights
+    if keep_stage_weights:
+        table = np.asarray(SavedRun.open_step(tmp_path, 3).params["wte"]["embedding"])
+        np.testing.assert_allclose(table[-3:], [table[:-3].mean(0)] * 3, atol=1e-6)
     table = np.asarray(SavedRun.open(tmp_path).params["wte"]["embedding"])
     assert (table[-3:] == table[ord(" ")]).all()  # A word tokenizer starts "<<" with a space.
 

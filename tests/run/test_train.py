@@ -172,6 +172,7 @@ def test_the_best_checkpoint_comes_from_the_last_stage(train, workdir, monkeypat
         "9",
         "12",
         "15",
+        "stages",
         "tokenizer",
     }
 
