@@ -56,6 +56,10 @@ class Settings(Flags):
     """A Hugging Face model name or a local directory."""
     init_from: str | None = None
     """A run whose weights to start from. A cot run replaces the CoT stage."""
+    chat_template: bool = True
+    """Put each question in the pretrained model's chat template, if it has one."""
+    system_prompt: str | None = None
+    """The chat template's system message. By default, the template's own, if any."""
     mean_markers: bool = False
     """Initialize new marker tokens with the mean embedding, instead of that of "<<"."""
     dtype: Literal["float32", "bfloat16"] = "float32"

@@ -1,6 +1,6 @@
 """GRPO (Shao et al., 2024) over thoughts, with the exploration of Shin et al., 2026.
 
-It continues a trained run, whose model is the policy. This file has the options and the recipes.
+It continues a run or a pretrained model: the policy. This file has the options and the recipes.
 """
 
 import dataclasses
@@ -133,7 +133,9 @@ def choose_defaults(source: SourceRun, preset: str) -> dict[str, Any]:
 def build_stages(settings: Settings, max_step_count: Proofs, options: Options) -> list[Stage]:
     """Returns one stage, with the layout that the policy was evaluated with."""
     if settings.source_run is None:
-        raise CoconutError("grpo continues a trained run: use train --method=grpo --init_from=RUN.")
+        raise CoconutError(
+            "grpo continues a trained model: use train, with --init_from or --model."
+        )
     policy_layout, policy = restore_policy(settings.source_run)
     has_deterministic_thoughts = policy_layout.thoughts and not isinstance(policy, DensityThinker)
     if options.exploration == "noise" and not has_deterministic_thoughts:

@@ -37,7 +37,7 @@ class Config:
         epoch_updates: The number of updates in an epoch.
         first_epochs: The original `epochs`, if the run was extended.
         explicit_settings: The names of the settings and options that flags have set.
-        vocabulary_digest: A digest of the tokenizer's vocabulary, if it is known.
+        vocabulary_digest: A digest of the tokenizer's vocabulary and chat format, if it is known.
         code_digests: The result of `compute_code_digests`.
         metadata_fingerprint: A digest of the training examples' graphs and extra fields, if a
             user's function can read them.

@@ -136,8 +136,9 @@ class RunFlags:
             raise CoconutError(
                 f"--{scratch_only[0]} would have no effect on a pretrained model. Drop it."
             )
-        if values.get("mean_markers") and not settings.model:
-            raise CoconutError("--mean_markers would have no effect on a new model. Drop it.")
+        for name in ("mean_markers", "system_prompt"):
+            if values.get(name) and not settings.model:
+                raise CoconutError(f"--{name} would have no effect on a new model. Drop it.")
         if settings.lora_rank and not (settings.model or settings.init_from):
             raise CoconutError("--lora_rank would freeze an untrained model. Drop it.")
         for name in ("lora_alpha", "lora_dropout", "lora_embeddings"):
@@ -192,7 +193,7 @@ def resolve_arguments(
     flags, source_run = {**flags, "method": method}, None
     if find_method(method).continues_run:
         source_run, config = read_source_run(flags, workdir)
-        if dataset is None and config.dataset not in ("", IN_MEMORY_NAME):
+        if dataset is None and config and config.dataset not in ("", IN_MEMORY_NAME):
             dataset, data_flags = config.dataset, config.data_options.explicit_flags
             flags |= {name: x for name, x in data_flags.items() if flags.get(name) is None}
     if dataset is None:

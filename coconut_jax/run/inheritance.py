@@ -5,6 +5,7 @@ from typing import Any
 
 from coconut_jax.methods.catalog import find_method
 from coconut_jax.methods.settings import LOOP_SETTINGS, Settings, SourceRun
+from coconut_jax.model.weights import configs, pretrained
 from coconut_jax.run.config import Config
 from coconut_jax.run.directory import RunDirectory
 from coconut_jax.run.model import load
@@ -18,6 +19,9 @@ BACKBONE_METHODS = ("cot", "no_cot")
 LORA_SETTINGS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_embeddings")
 THOUGHT_SETTINGS = ("thoughts_per_step", "chain_thoughts", "pad_thoughts", "backwards")
 IMPORT_ONLY_OPTIONS = ("answer_prompt",)
+CHAT_SETTINGS = ("chat_template", "system_prompt")
+# The number of tokens of reasoning that a pretrained model is assumed to need before its answer.
+PRETRAINED_REASONING_LENGTH = 240
 
 
 def choose_method_and_preset(
@@ -42,15 +46,20 @@ def choose_method_and_preset(
 
 def read_source_run(
     flags: Mapping[str, Any], workdir: storage.PathLike | None
-) -> tuple[SourceRun, Config]:
+) -> tuple[SourceRun, Config | None]:
     """Returns the run that the method of `flags` continues, and the config that names its data.
 
-    They come from the run in `workdir` if it exists, and otherwise from `init_from`.
+    They come from the run in `workdir` if it exists, and otherwise from `init_from` or `model`.
     """
-    if not flags.get("init_from"):
-        raise CoconutError(f"{flags['method']} continues a trained run. Pass it as --init_from.")
-    directory = RunDirectory(workdir or flags["init_from"])
-    if not (directory.exists() and directory.read_config().settings.source_run):
+    if not (flags.get("init_from") or flags.get("model")):
+        raise CoconutError(
+            f"{flags['method']} continues a trained model. Pass a run as --init_from, or a Hugging "
+            "Face model as --model."
+        )
+    directory = RunDirectory(workdir) if workdir else None
+    if not (directory and directory.exists() and directory.read_config().settings.source_run):
+        if not flags.get("init_from"):
+            return _describe_pretrained_model(check_type("model", flags["model"], str)), None
         directory = RunDirectory(flags["init_from"])
     config = directory.read_config()
     if config.settings.source_run:
@@ -58,6 +67,18 @@ def read_source_run(
     settings = config.settings.update({"epochs": config.first_epochs or config.settings.epochs})
     stage = load(str(directory.path)).checkpoint.stage
     return SourceRun(settings, stage, config.longest_proof, config.longest_reasoning), config
+
+
+def _describe_pretrained_model(model: str) -> SourceRun:
+    """Returns a cot run, since such a model generates its reasoning as text."""
+    exported = configs.read_exported_settings(pretrained.locate_model(model, weights=False))
+    if exported and (exported["thoughts"] or exported["before"]):
+        raise CoconutError(
+            f"{model} is an export with thoughts or markers. Make a run of it with import, and "
+            "pass that as --init_from."
+        )
+    settings = resolve_settings("paper", method="cot", model=model)
+    return SourceRun(settings, 0, longest_proof=1, longest_reasoning=PRETRAINED_REASONING_LENGTH)
 
 
 def inherit_flags(
@@ -71,6 +92,10 @@ def inherit_flags(
         return dict(flags)
     source = stored or RunDirectory(check_type("init_from", flags["init_from"], str)).read_config()
     inherited = _select_backbone_settings(source, flags)
+    for name in CHAT_SETTINGS if source.settings.model else ():
+        inherited[name] = value = getattr(source.settings, name)
+        if not stored and flags.get(name, value) != value:
+            raise CoconutError(f"--init_from has --{name}={value!r}. Drop the flag.")
     if not (source.settings.model or flags.get("model") or get_preset(preset).model):
         size = (source.settings if stored else source.architecture).convolution_width
         if not stored and flags.get("convolution_width", size) != size:

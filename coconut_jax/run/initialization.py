@@ -80,7 +80,11 @@ def _create_base_model(settings: Settings, training: Sequence[Example], weights:
     if settings.init_from:
         return _create_compatible_model(settings, training, weights)
     if settings.model:
-        return load_backbone(settings.model, weights, settings.mean_markers)
+        backbone = load_backbone(settings.model, weights, settings.mean_markers)
+        tokenizer = backbone.tokenizer.with_chat_template(
+            settings.chat_template, settings.system_prompt
+        )
+        return backbone._replace(tokenizer=tokenizer)
     tokenizer = scratch.create_tokenizer(training)
     width, layers = SCRATCH_SIZES.get(settings.preset, SCRATCH_SIZES["tiny"])
     architecture = scratch.create_architecture(

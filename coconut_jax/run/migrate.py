@@ -46,6 +46,8 @@ def migrate_config(record: Record, path: object) -> Record:
     for old_name, (name, values) in REPLACED_OPTIONS.get(settings["method"], {}).items():
         if old_name in settings:
             settings[name] = values[settings.pop(old_name)]
+    if settings.get("model"):  # A run that lacks this setting was trained without a template.
+        settings.setdefault("chat_template", False)
     return record | {"settings": ADDED_OPTIONS.get(settings["method"], {}) | settings}
 
 

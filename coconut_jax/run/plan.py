@@ -204,7 +204,8 @@ def _tokenize_split(tokenizer: Tokenizer, examples: Sequence[Example], fingerpri
 
 
 def _compute_vocabulary_digest(tokenizer: Tokenizer) -> str:
-    return hashlib.sha256(json.dumps(tokenizer.ids, sort_keys=True).encode()).hexdigest()[:16]
+    content = [tokenizer.ids, tokenizer.chat_format] if tokenizer.chat_format else tokenizer.ids
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _rebuild_tokenizer(
@@ -212,7 +213,8 @@ def _rebuild_tokenizer(
 ) -> Tokenizer:
     """Returns a replacement for a damaged tokenizer, if it is certain to be the same."""
     tokenizer = create_backbone(stored.settings, training, weights=False).tokenizer
-    is_pretrained = bool(stored.settings.model)
-    if not is_pretrained and _compute_vocabulary_digest(tokenizer) != stored.vocabulary_digest:
+    # An older run may have no digest. Without a chat template, its model determines its tokenizer.
+    needs_digest = not stored.settings.model or stored.settings.chat_template
+    if needs_digest and _compute_vocabulary_digest(tokenizer) != stored.vocabulary_digest:
         raise CoconutError(f"{directory.tokenizer} is damaged. Restore it from a copy.")
     return tokenizer

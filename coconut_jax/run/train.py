@@ -145,6 +145,8 @@ def _log_summary(plan: Plan, directory: RunDirectory, dtype: str) -> None:
     settings, curriculum = plan.settings, plan.config.curriculum
     sizes = " / ".join(f"{len(examples):,}" for examples in plan.data.splits.values())
     log_message(f"Data: {plan.config.title}, {sizes} examples.")
+    if plan.start.tokenizer.chat_format:
+        log_message("Each question is in the model's chat template. inspect prints an example.")
     qualifier = "up to " if curriculum.may_end_early else ""
     if dtype != settings.dtype:
         dtype += f", since this device lacks the run's {settings.dtype}"

@@ -46,7 +46,7 @@ class Corpus:
     @pause_garbage_collection()
     def from_examples(cls, tokenizer: Tokenizer, examples: Sequence[Example]) -> "Corpus":
         """Returns the corpus of `encode_examples(tokenizer, examples)`."""
-        if not (tokenizer.is_word_tokenizer and examples):
+        if not (tokenizer.is_word_tokenizer and examples) or tokenizer.chat_format:
             return cls.from_encoded(tokenizer, encode_examples(tokenizer, examples))
         example_starts = np.cumsum([0, *(len(example.steps) + 2 for example in examples)])
         token_parts, length_parts = [], []

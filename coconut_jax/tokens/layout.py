@@ -2,7 +2,8 @@
 
 question "\\n"  <bot>  thoughts  <eot>  (step "\\n") for each remaining step  "### " answer  <eos>
 
-<bot> and <eot> are the paper's names for `Tokenizer.start` and `Tokenizer.end`.
+<bot> and <eot> are the paper's names for `Tokenizer.start` and `Tokenizer.end`. For a chat model,
+its template's prompt replaces the question's line.
 """
 
 import dataclasses
@@ -146,8 +147,9 @@ def split_into_segments(example: Example) -> list[str]:
 
 def encode_examples(tokenizer: Tokenizer, examples: Sequence[Example]) -> Iterator[Encoded]:
     """Yields the token ids of each of `examples`."""
-    for texts in itertools.batched(map(split_into_segments, examples), ENCODING_CHUNK_SIZE):
-        questions = tokenizer.encode([segments[0] for segments in texts], special_tokens=True)
+    for chunk in itertools.batched(examples, ENCODING_CHUNK_SIZE):
+        questions = tokenizer.encode_questions([example.question for example in chunk])
+        texts = list(map(split_into_segments, chunk))
         other_ids = iter(tokenizer.encode([text for segments in texts for text in segments[1:]]))
         for question, segments in zip(questions, texts, strict=True):
             *steps, answer = itertools.islice(other_ids, len(segments) - 1)

@@ -9,12 +9,12 @@ import json
 import tempfile
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
 from coconut_jax.runtime.errors import CoconutError, summarize_error
-from coconut_jax.tokens import word_tokenizer
+from coconut_jax.tokens import chat, word_tokenizer
 
 if TYPE_CHECKING:  # The import takes over a second, so only the functions that need it do it.
     import transformers
@@ -32,6 +32,7 @@ class Tokenizer:
         encoder: The tokenizer of `tokenizers`, with the markers. It is modified.
         source: The same tokenizer as an object of `transformers`, or its files' contents by name.
         added_count: The number of markers that the model has no embeddings for yet.
+        chat_record: The fields of `chat_format`.
 
     Attributes:
         added_ids: The ids of those markers.
@@ -40,7 +41,8 @@ class Tokenizer:
         start: The id of <bot>, which precedes the thoughts.
         end: The id of <eot>, which follows them.
         latent: The id of the placeholder token for a thought.
-        eos: The id of the end-of-text token.
+        eos: The id of the end-of-text token. With a `chat_format`, it is the end-of-turn token.
+        chat_format: The prompt around each question, or None if a question is a plain line.
         is_word_tokenizer: Whether it was created by `from_words`.
     """
 
@@ -50,6 +52,7 @@ class Tokenizer:
         eos_token: str,
         source: transformers.PreTrainedTokenizerBase | Files,
         added_count: int = 0,
+        chat_record: dict[str, Any] | None = None,
     ) -> None:
         encoder.no_truncation()
         encoder.no_padding()
@@ -61,6 +64,7 @@ class Tokenizer:
         self.marker_ids = tuple(self.ids[marker] for marker in MARKERS)
         self.start, self.end, self.latent = self.marker_ids
         self.eos = self.ids[eos_token]
+        self.chat_format = chat.ChatFormat(**chat_record) if chat_record else None
         self.decode_token = functools.cache(lambda token: self.decode([token]))
 
     def __len__(self) -> int:
@@ -77,8 +81,9 @@ class Tokenizer:
 
     @functools.cached_property
     def digest(self) -> str:
-        """A digest of everything that the results of `encode` depend on."""
-        return hashlib.sha256(f"{self.eos} {self._encoder.to_str()}".encode()).hexdigest()
+        """A digest of everything that the results of `encode` and `encode_questions` depend on."""
+        content = f"{self.eos} {self.chat_format} {self._encoder.to_str()}"
+        return hashlib.sha256(content.encode()).hexdigest()
 
     def encode(self, texts: Sequence[str], special_tokens: bool = False) -> list[list[int]]:
         """Returns the token ids of each of `texts`. `special_tokens` prepends the model's BOS."""
@@ -91,6 +96,34 @@ class Tokenizer:
         ids_by_text = dict(zip(distinct_texts, (item.ids for item in encodings), strict=True))
         prefix = self._special_prefix if special_tokens else []
         return [prefix + ids_by_text[text] for text in texts]
+
+    def encode_questions(self, questions: Sequence[str]) -> list[list[int]]:
+        """Returns the token ids of each question's prompt: its line, or its `chat_format`."""
+        if self.chat_format:
+            return self.chat_format.encode_questions(self.encode, questions)
+        return self.encode([f"{question}\n" for question in questions], special_tokens=True)
+
+    def with_chat_template(self, is_enabled: bool, system_prompt: str | None) -> Tokenizer:
+        """Returns a pretrained tokenizer with the format of its chat template, if it has one.
+
+        This modifies `backend`. A tokenizer that came with the markers, as an export's does,
+        belongs to a model that was trained with them, and keeps its format.
+        """
+        if not self.added_ids:
+            if system_prompt is not None or (self.chat_format and not is_enabled):
+                flag = "--nochat_template" if system_prompt is None else "--system_prompt"
+                raise CoconutError(f"An exported model keeps its prompt format. Drop {flag}.")
+            return self
+        backend = self.backend
+        if not (is_enabled and backend.chat_template):
+            if system_prompt is not None:
+                reason = "the model has none" if is_enabled else "--nochat_template is set"
+                raise CoconutError(f"--system_prompt needs a chat template, and {reason}.")
+            return self
+        record = chat.ChatFormat.from_template(backend, self.encode, system_prompt)._asdict()
+        eos_token = chat.find_end_of_turn_token(backend)
+        backend.eos_token, backend.init_kwargs[chat.CONFIG_KEY] = eos_token, record  # For `save`.
+        return Tokenizer(self._encoder, eos_token, backend, len(self.added_ids), record)
 
     @functools.cached_property
     def _special_prefix(self) -> list[int]:
@@ -121,7 +154,8 @@ class Tokenizer:
         original_size = len(backend)
         backend.add_tokens(list(MARKERS), special_tokens=True)
         encoder = copy.deepcopy(backend.backend_tokenizer)
-        return cls(encoder, backend.eos_token, backend, len(backend) - original_size)
+        chat_record = backend.init_kwargs.get(chat.CONFIG_KEY)
+        return cls(encoder, backend.eos_token, backend, len(backend) - original_size, chat_record)
 
     @classmethod
     def load_saved(cls, directory: Path) -> Tokenizer:
@@ -130,8 +164,8 @@ class Tokenizer:
             paths = [path for path in directory.rglob("*") if path.is_file()]
             files = {str(path.relative_to(directory)): path.read_bytes() for path in paths}
             encoder = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
-            eos_token = json.loads(files["tokenizer_config.json"])["eos_token"]
-            return cls(encoder, eos_token, files)
+            config = json.loads(files["tokenizer_config.json"])
+            return cls(encoder, config["eos_token"], files, chat_record=config.get(chat.CONFIG_KEY))
         except Exception as error:  # The Rust code of `tokenizers` raises plain Exceptions.
             raise CoconutError(
                 f"Cannot load the tokenizer in {directory} ({summarize_error(error)})."

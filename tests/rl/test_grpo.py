@@ -125,8 +125,9 @@ def test_a_faulty_reward_is_named_with_its_example(train, reward, message):
 
 def test_grpo_without_a_run_to_continue_is_refused(capsys):
     assert main(["train", "--method=grpo"]) == 1
-    assert (
-        capsys.readouterr().err == "Error: grpo continues a trained run. Pass it as --init_from.\n"
+    assert capsys.readouterr().err == (
+        "Error: grpo continues a trained model. Pass a run as --init_from, or a Hugging Face model "
+        "as --model.\n"
     )
 
 

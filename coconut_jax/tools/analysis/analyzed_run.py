@@ -90,7 +90,7 @@ class AnalyzedRun:
                 backbone = scratch.sample_backbone(architecture, tokenizer, settings.seed)
         except CoconutError:
             return None
-        backbone = configure_backbone(backbone, settings)
+        backbone = configure_backbone(backbone._replace(tokenizer=tokenizer), settings)
         if backbone.architecture != config.architecture:
             return None
         params = create_untrained_params(backbone, thinker, settings.seed)

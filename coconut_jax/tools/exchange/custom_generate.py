@@ -6,6 +6,7 @@ shapes. The entry `coconut` of config.json describes the prompt.
 """
 
 import itertools
+import re
 import unicodedata
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ import torch
 import transformers
 
 CACHE_KEYWORDS = ("cache", "past_key_values")  # Earlier versions of transformers use the second.
+QUESTION_PLACEHOLDER = "COCONUT_QUESTION"  # It stands for the question in the entry `chat`.
 Keywords = dict[str, Any]
 
 
@@ -78,7 +80,7 @@ def generate(
     if attention_mask is None:  # The tokenizer pads on the left, with the end-of-text token.
         attention_mask = (input_ids != model.config.eos_token_id).cumsum(1) > 0
     tokenizer = _load_tokenizer(model, keywords.get("tokenizer"))
-    questions = encode_questions(tokenizer, input_ids, attention_mask)
+    questions = encode_questions(tokenizer, input_ids, attention_mask, settings.get("chat"))
     added_length = len(settings["before"]) + settings["thoughts"] + len(settings["after"])
     if (length := max(map(len, questions)) + added_length) >= context:
         raise ValueError(
@@ -112,26 +114,45 @@ def generate(
 
 
 def encode_questions(
-    tokenizer: tokenizers.Tokenizer, input_ids: torch.Tensor, attention_mask: torch.Tensor
+    tokenizer: tokenizers.Tokenizer,
+    input_ids: torch.Tensor,
+    attention_mask: torch.Tensor,
+    chat: Keywords | None = None,
 ) -> list[list[int]]:
-    """Returns the ids that training has for each row's question, which ends with one newline.
+    """Returns the ids that training has for each row's question: its line, or its `chat` prompt.
 
-    The text is tokenized again, since the newline can merge with the question's last token.
+    The text is tokenized again, since the question's tokens can merge with the text around it.
     """
     sample = tokenizer.encode("a")  # The tokenizer may add special tokens around a text.
     start = sample.special_tokens_mask.index(0)
     prefix, suffix = sample.ids[:start], sample.ids[start + sample.special_tokens_mask.count(0) :]
-    questions: list[list[int]] = []
-    for row, mask in zip(input_ids.cpu(), attention_mask.cpu().bool(), strict=True):
-        ids = row[mask].tolist()
+
+    def encode(question: str) -> list[int]:
+        if not chat:
+            return prefix + tokenizer.encode(question + "\n", add_special_tokens=False).ids
+        segment = chat["segment"].replace(QUESTION_PLACEHOLDER, question)
+        ids = tokenizer.encode(segment, add_special_tokens=False).ids[chat["skipped_count"] :]
+        return chat["prefix_ids"] + ids + chat["suffix_ids"]
+
+    def decode(ids: list[int]) -> str:
         if ids[: len(prefix)] == prefix:
             ids = ids[len(prefix) :]
         if suffix and ids[-len(suffix) :] == suffix:
             ids = ids[: -len(suffix)]
-        if not (text := _decode_text(tokenizer, ids).strip()):
+        return _decode_text(tokenizer, ids).strip()
+
+    # Matches a row that already has the chat template, after any second BOS.
+    pattern = re.escape(decode(encode(QUESTION_PLACEHOLDER))).replace(QUESTION_PLACEHOLDER, "(.*)")
+    bos = re.escape(_decode_text(tokenizer, prefix))
+    templated = re.compile(rf"(?:{bos})?\s*{pattern}", re.DOTALL)
+    questions: list[list[int]] = []
+    for row, mask in zip(input_ids.cpu(), attention_mask.cpu().bool(), strict=True):
+        text = decode(row[mask].tolist())
+        if chat and (match := templated.fullmatch(text)):
+            text = match[1].strip()
+        if not text:
             raise ValueError(f"Row {len(questions)} of input_ids has no question.")
-        text = unicodedata.normalize("NFC", text.replace("\r\n", "\n"))
-        questions.append(prefix + tokenizer.encode(text + "\n", add_special_tokens=False).ids)
+        questions.append(encode(unicodedata.normalize("NFC", text.replace("\r\n", "\n"))))
     return questions
 
 

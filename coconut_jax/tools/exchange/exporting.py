@@ -24,14 +24,15 @@ from coconut_jax.runtime.errors import CoconutError
 from coconut_jax.runtime.public import public_api
 from coconut_jax.thinking.thinker import Thinker
 from coconut_jax.thinking.wrapper import unwrap_params, unwrap_thinker
+from coconut_jax.tokens.chat import QUESTION_PLACEHOLDER
 from coconut_jax.tokens.layout import Encoded
 from coconut_jax.tokens.tokenizer import Tokenizer
 from coconut_jax.tools.exchange.model_card import format_model_card
 from coconut_jax.tools.exchange.peft_adapter import write_adapter
 
 GENERATE_SOURCE = Path(__file__).with_name("custom_generate.py")
-# Training has no roles, so a chat is the lines of its messages.
-CHAT_TEMPLATE = "{% for message in messages %}{{ message.content | trim }}\n{% endfor %}"
+# Training has one turn, so the question is the lines of a chat's messages.
+QUESTION_TEMPLATE = """{{ messages | map(attribute="content") | map("trim") | join("\\n") }}"""
 
 
 class ExportResult(ModelInfo):
@@ -81,8 +82,7 @@ def export(
             lora.select_frozen(params) if adapter else lora.merge_adapters(architecture, params)
         )
     weights = jax.tree.map(lambda x: np.asarray(x, dtype), weights)
-    prefix = tokenizer.decode(tokenizer.encode([""], special_tokens=True)[0])
-    tokenizer.backend.chat_template = prefix + CHAT_TEMPLATE
+    tokenizer.backend.chat_template = _create_chat_template(tokenizer)
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as temporary_directory:
         directory = Path(temporary_directory, "model")  # Renamed to `target` once it is complete.
@@ -98,6 +98,15 @@ def export(
         (directory / "README.md").write_text(format_model_card(model, adapter), encoding="utf-8")
         directory.replace(target)
     return ExportResult(**model.describe(), output=str(target), thoughts=thinking["thoughts"])
+
+
+def _create_chat_template(tokenizer: Tokenizer) -> str:
+    """Returns a template that renders the prompt that the run has for a question."""
+    bos = tokenizer.decode(tokenizer.encode([""], special_tokens=True)[0])
+    chat_format = tokenizer.chat_format
+    texts = chat_format.prompt.split(QUESTION_PLACEHOLDER) if chat_format else (bos, "\n")
+    # As string literals, the texts are not interpreted, even if a system prompt has Jinja's syntax.
+    return QUESTION_TEMPLATE.join("{{ " + json.dumps(x, ensure_ascii=False) + " }}" for x in texts)
 
 
 def _write_generation_files(
@@ -149,6 +158,7 @@ def describe_thinking(method: str, reasoner: Reasoner) -> dict[str, Any]:
         raise _create_export_error(method, "its layout of the question")
     if reasoner.generates_prefix:
         raise CoconutError("This run still generates steps before it thinks. Finish it first.")
+    chat_format = reasoner.tokenizer.chat_format
     suppressed = list(reasoner.layout.get_suppressed_token_ids(reasoner.tokenizer))
     return {
         "before": row.prompt[1:],
@@ -159,6 +169,7 @@ def describe_thinking(method: str, reasoner: Reasoner) -> dict[str, Any]:
         "ends": reasoner.layout.eos_count,
         "max_new_tokens": reasoner.max_new_tokens,
         **({"suppressed": suppressed} if suppressed else {}),
+        **({"chat": chat_format._asdict()} if chat_format else {}),
     }
 
 

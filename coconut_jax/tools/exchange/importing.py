@@ -83,6 +83,7 @@ def import_run(
     (architecture, params, tokenizer), thoughts = backbone, int(values["max_stage"])
     with devices.use_mesh():
         fixed = {"preset": "imported", "imported": True, "dtype": factory.choose_dtype()}
+        fixed["chat_template"] = tokenizer.chat_format is not None
         settings = PAPER.update(fixed | values)
         config = Config(
             settings,

@@ -6,6 +6,7 @@ import re
 import numpy as np
 from jaxtyping import Int
 
+from coconut_jax.tokens.chat import split_at_special_tokens
 from coconut_jax.tokens.layout import concatenate_tokens
 from coconut_jax.tokens.tokenizer import Tokenizer
 from coconut_jax.tools.prompting.calls import Call
@@ -35,18 +36,15 @@ def tokenize_call(tokenizer: Tokenizer, call: Call, enable_thinking: bool = Fals
     rendered_template = backend.apply_chat_template(
         messages, tokenize=False, add_generation_prompt=True, enable_thinking=enable_thinking
     )
-    special_ids = {t.content: i for i, t in backend.added_tokens_decoder.items() if t.special}
-    special_pattern = "|".join(map(re.escape, sorted(special_ids, key=len, reverse=True)))
-    pieces = re.split(f"({special_pattern})", f"{rendered_template}\0{len(turns)}\0")
+    pieces = split_at_special_tokens(backend, f"{rendered_template}\0{len(turns)}\0")
     texts = [*turns, call.reply_prefix]
     filled = [
         re.sub(r"\0(\d+)\0", lambda placeholder: texts[int(placeholder[1])], piece)
         for piece in pieces
     ]
-    encoded = zip(pieces, tokenizer.encode(filled), strict=True)
-    return concatenate_tokens(
-        [[special_ids[piece]] if piece in special_ids else tokens for piece, tokens in encoded]
-    )
+    encoded = tokenizer.encode(filled)
+    encoded[1::2] = [[tokenizer.ids[name]] for name in pieces[1::2]]
+    return concatenate_tokens(encoded)
 
 
 def get_stop_strings(tokenizer: Tokenizer, call: Call) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ import pytest
 import safetensors
 import tokenizers
 import transformers
+from chat_models import create_chat_backend
 from helpers import (
     EXAMPLES,
     LLAMA,
@@ -138,6 +139,23 @@ def test_rows_halt_separately_and_stop_at_the_end_of_the_context(tmp_path):
         export.generate_texts(["odd " * 30])
     with pytest.raises(ValueError, match="Row 1 of input_ids has no question"):
         export.generate_texts(["odd", " "])
+
+
+def test_chat_run_keeps_its_prompt_in_an_export_and_in_a_run_that_imports_it(tmp_path):
+    tokenizer = Tokenizer.from_backend(create_chat_backend())
+    tokenizer = tokenizer.with_chat_template(True, 'Be "{{ é }}"\n\\1.')
+    backbone = create_random_backbone(tokenizer=tokenizer, layers=1, context=80)
+    export = export_random_model(tmp_path, backbone, chat=tokenizer.chat_format._asdict())
+    export.assert_same_replies([*QUESTIONS, "<close> 5"])
+    messages = [{"role": "user", "content": QUESTIONS[0]}]
+    (expected,) = tokenizer.encode_questions(QUESTIONS[:1])
+    assert export.tokenizer.apply_chat_template(messages)["input_ids"] == expected
+    text = export.tokenizer.apply_chat_template(messages, tokenize=False)
+    assert export.generate_texts([text]) == export.generate_texts(QUESTIONS[:1])  # It gets a BOS.
+    coconut_jax.import_run(tmp_path / "imported", export.directory)
+    for run in (export.run, coconut_jax.load(tmp_path / "imported")):
+        assert run.tokenizer.encode_questions(QUESTIONS[:1]) == [expected]
+        assert run.tokenizer.eos == export.tokenizer.eos_token_id == tokenizer.ids["<close>"]
 
 
 def test_chat_model_with_pauses_gets_its_bos_and_not_its_chat_template(tmp_path):
