@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from coconut_jax.runtime.errors import CoconutError
@@ -97,6 +98,13 @@ class Architecture:
     def depth(self) -> int:
         """The number of layer applications in a forward pass. Each has its own KV cache."""
         return len(self.layer_indices) + max(self.loops - 1, 0) * self.core_layers
+
+    def remove_repeats(self, depth: Array) -> Array:
+        """Returns the depth that the layer at `depth` has if the core runs only once."""
+        if not self.loops:
+            return depth
+        loop_index = jnp.clip((depth - self.prelude_layers) // self.core_layers, 0, self.loops - 1)
+        return depth - loop_index * self.core_layers
 
     @property
     def head_size(self) -> int:

@@ -90,10 +90,10 @@ def test_a_trace_has_every_layer_of_the_loops_that_ran():
 
 
 def test_loops_on_a_pretrained_model_start_as_that_model():
-    plain = create_small_backbone(layers=3)
-    settings = Settings(loops=5, prelude_layers=1, lora_rank=2)
+    plain = create_small_backbone(layers=4, scale_by_layer=True)
+    settings = Settings(loops=5, prelude_layers=1, coda_layers=1, lora_rank=2)
     architecture, params, _ = configure_backbone(plain, settings)
-    assert (architecture.depth, architecture.min_loops) == (11, 4)
+    assert (architecture.depth, architecture.min_loops) == (12, 4)
     np.testing.assert_allclose(run_model(architecture, params), run_model(*plain[:2]), atol=1e-6)
 
 
