@@ -15,7 +15,7 @@ from coconut_jax.data.readers.texts import FieldValueError, to_text
 from coconut_jax.inference.reasoner import EncodedPrompts, Reasoner, Reply
 from coconut_jax.model.architecture import Architecture
 from coconut_jax.model.interventions import SEGMENTS, SITES, Hook, Intervention
-from coconut_jax.runtime.errors import CoconutError, look_up, summarize_error
+from coconut_jax.runtime.errors import CoconutError, describe_value, look_up, summarize_error
 from coconut_jax.runtime.flags import check_type
 from coconut_jax.thinking.context import Patch
 
@@ -91,7 +91,7 @@ def _check_hook(hook: Hook, architecture: Architecture) -> None:
     except Exception as error:
         raise CoconutError(f"{expected}. It failed ({summarize_error(error)}).") from error
     if getattr(result, "shape", None) != shape:
-        raise CoconutError(f"{expected}. It returned {getattr(result, 'shape', result)}.")
+        raise CoconutError(f"{expected}. It returned {describe_value(result)}.")
 
 
 def _is_integer(value: object) -> bool:

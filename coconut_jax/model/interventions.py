@@ -23,7 +23,7 @@ class Hook:
     Attributes:
         site: "residual" is the layer's input, "heads" is the attention's result before its output
             projection, and "mlp" is the MLP's output.
-        layer: The layer's index from 0, as in `trace_activations`. Each loop's layers count anew.
+        layer: The layer's index from 0, as in `trace_activations`. It keeps growing across loops.
         segment: "question", which ends with <bot>, "thoughts", or "text", which starts with <eot>.
         function: A JAX function of one position's activation. That has the shape (width,), or
             (head, head_size) at "heads".

@@ -23,7 +23,7 @@ from coconut_jax.rl.algorithms import (
     PerToken,
 )
 from coconut_jax.rl.exploration import REFERENCE, DensityThinker, ExploringThinker
-from coconut_jax.runtime.errors import CoconutError
+from coconut_jax.runtime.errors import CoconutError, describe_value
 from coconut_jax.thinking.rollout import read_text
 from coconut_jax.thinking.thinker import Term
 from coconut_jax.tokens.batching import Batch, Tensor
@@ -190,6 +190,6 @@ class PolicyLoss:
         if getattr(values, "shape", None) != advantages.shape:
             raise CoconutError(
                 f"The --objective should return one value for each rollout, in the shape "
-                f"{advantages.shape}, not {values!r:.60}."
+                f"{advantages.shape}, not {describe_value(values)}."
             )
         return values.sum(where=has_tokens)

@@ -132,6 +132,7 @@ class RunFlags:
         scratch_only = [
             name for name in ("width", "layers", "convolution_width") if values.get(name)
         ]
+        scratch_only += ["norotary"] if values.get("rotary") is False else []
         if settings.model and scratch_only:
             raise CoconutError(
                 f"--{scratch_only[0]} would have no effect on a pretrained model. Drop it."

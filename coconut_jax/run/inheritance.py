@@ -100,7 +100,9 @@ def inherit_flags(
         size = (source.settings if stored else source.architecture).convolution_width
         if not stored and flags.get("convolution_width", size) != size:
             raise CoconutError(f"--init_from has --convolution_width={size}. Drop the flag.")
-        inherited["convolution_width"] = size
+        if flags.get("rotary") not in (None, source.settings.rotary) and not stored:
+            raise CoconutError(f"--init_from has --rotary={source.settings.rotary}. Drop the flag.")
+        inherited |= {"convolution_width": size, "rotary": source.settings.rotary}
     if flags.get("method", Settings.method) == source.settings.thinker_settings.method:
         inherited |= _select_method_settings(source, flags, preset, dataset)
     elif source.settings.method not in BACKBONE_METHODS:  # Another method has its own defaults.
@@ -117,7 +119,7 @@ def _select_backbone_settings(source: Config, flags: Mapping[str, Any]) -> dict[
     """Returns the settings of `source` that a run of any method inherits."""
     settings = source.settings
     inherited: dict[str, Any] = {"model": settings.model, "layer_order": settings.layer_order}
-    inherited |= {name: getattr(settings, name) for name in ("rotary", *LOOP_SETTINGS)}
+    inherited |= {name: getattr(settings, name) for name in LOOP_SETTINGS}
     if flags.get("loops", settings.loops) != settings.loops:
         del inherited["min_loops"]  # It belongs to the other count.
     if "dtype" in source.explicit_settings:  # Otherwise the device decides.

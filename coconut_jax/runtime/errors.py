@@ -43,6 +43,13 @@ def summarize_error(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
 
 
+def describe_value(value: object) -> str:
+    """Returns a short description of what a user's function returned, which may be a tracer."""
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        return f"a {value.dtype} array of shape {value.shape}"
+    return repr(value)[:60]
+
+
 def escape_control_characters(text: str) -> str:
     """Returns `text` with control characters escaped, so that a terminal cannot interpret them."""
     return CONTROL_CHARACTER_PATTERN.sub(lambda match: ascii(match[0])[1:-1], text)

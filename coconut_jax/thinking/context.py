@@ -18,7 +18,7 @@ from coconut_jax.model.interventions import Intervention
 from coconut_jax.model.ops.paged_cache import paginate_cache
 from coconut_jax.model.ops.saved_activations import ActivationRecorder
 from coconut_jax.model.transformer import Activations, ForwardPass, Params, Transformer
-from coconut_jax.runtime.errors import CoconutError
+from coconut_jax.runtime.errors import CoconutError, describe_value
 from coconut_jax.runtime.sharding import constrain
 from coconut_jax.tokens.batching import Prompt, Tensor
 
@@ -168,7 +168,8 @@ class ThoughtContext(flax.struct.PyTreeNode):
         thought = self.feedback(hidden, self.create_slot(index))
         if getattr(thought, "shape", None) != hidden.shape:
             raise CoconutError(
-                f"between should return an array of shape {hidden.shape}, not {thought!r:.60}."
+                f"between should return an array of shape {hidden.shape}, "
+                f"not {describe_value(thought)}."
             )
         thought = constrain(thought, "batch")
         if self.patch is None:

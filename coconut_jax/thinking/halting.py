@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from coconut_jax.model.attention import MASKED_POSITION, Cache
-from coconut_jax.runtime.errors import CoconutError
+from coconut_jax.runtime.errors import CoconutError, describe_value
 from coconut_jax.thinking.context import HiddenState, Slot, ThoughtContext, Thoughts
 
 
@@ -47,7 +47,7 @@ def loop_until_halted(
         halts = rule.should_halt(hidden, context.create_slot(index))
         if getattr(halts, "shape", None) != hidden.shape[:1] or halts.dtype != bool:
             raise CoconutError(
-                f"should_halt should return a boolean for each row, not {halts!r:.60}."
+                f"should_halt should return a boolean for each row, not {describe_value(halts)}."
             )
         is_used = state.is_thinking & (rule.keeps_last_thought | ~halts)
         return LoopState(

@@ -104,7 +104,7 @@ def test_help_lists_only_the_flags_of_the_command(capsys):
     assert main(["generate", "--help"]) == 0
     lines = capsys.readouterr().out.splitlines()
     flags = [line.split()[0] for line in lines if line.startswith("  --")]
-    inference_flags = "--thoughts --samples --temperature --sampler --seed --soft_tokens"
+    inference_flags = "--thoughts --samples --temperature --sampler --seed --soft_tokens --loops"
     other_flags = "--method_file --allow_changed_code --attention --json --flagfile"
     assert " ".join(flags) == f"--workdir --question {inference_flags} {other_flags}"
 

@@ -114,6 +114,7 @@ def test_a_stored_run_keeps_each_setting_that_no_flag_has_set():
     [
         ({"width": 128}, "no effect on a pretrained model"),
         ({"convolution_width": 4}, "no effect on a pretrained model"),
+        ({"rotary": False}, "--norotary would have no effect on a pretrained model"),
         ({"preset": "small", "easy_epochs": 2}, "except on prosqa_mixed"),
         ({"preset": "tiny", "width": 100}, "a multiple of 32"),
     ],

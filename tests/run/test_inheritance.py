@@ -60,3 +60,5 @@ def test_other_convolutions_than_those_of_init_from_are_refused(tmp_path):
     resolve_config(tmp_path / "source", preset="tiny", convolution_width=2)
     with pytest.raises(CoconutError, match="--init_from has --convolution_width=2"):
         resolve_config(tmp_path / "next", init_from=tmp_path / "source", convolution_width=4)
+    with pytest.raises(CoconutError, match="--init_from has --rotary=True"):
+        resolve_config(tmp_path / "next", init_from=tmp_path / "source", rotary=False)

@@ -208,7 +208,7 @@ def test_blocked_attention_hides_the_thoughts_from_the_text(model):
         ({"hooks": [Hook("mlp", 0, "answer", abs)]}, "Choose from: question, thoughts, text"),
         (
             {"hooks": [Hook("heads", 0, "text", lambda x: x[0])]},
-            r"shape \(2, 8\). It returned \(8,",
+            r"shape \(2, 8\). It returned a float32 array of shape \(8,",
         ),
         ({"hooks": [Hook("mlp", 0, "text", np.sin)]}, "should be a JAX function"),
         ({"hooks": Hook("mlp", 0, "text", abs)}, "hooks should be a list"),

@@ -40,7 +40,8 @@ def test_generate_matches_the_batched_prediction_of_eval(moved_run):
 def test_new_tokens_counts_thoughts_and_generated_tokens_including_eos(backbone, monkeypatch):
     tokenizer = backbone.tokenizer
     generated = np.array([[*tokenizer.encode(["### yes"])[0], tokenizer.eos, -1, -1]])
-    decoded = Decoded(generated, np.array([4]), np.zeros((1, 4, 5), int), np.zeros((1, 4, 5)))
+    top_tokens = np.zeros((1, 4, 5), int)
+    decoded = Decoded(generated, np.array([4]), top_tokens, np.zeros((1, 4, 5)), np.zeros(1))
     monkeypatch.setattr(reasoner_module, "map_rows", lambda *_, **__: (decoded, 0))
     model = Transformer(backbone.architecture)
     reasoner = reasoner_module.Reasoner(model, {}, tokenizer, Layout(0, 4, True), 5)
