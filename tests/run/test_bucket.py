@@ -74,6 +74,7 @@ def test_run_in_a_bucket_survives_directory_markers_kills_outages_and_corruption
     result = train_quickly(dataset, checkpoint, RUN_URL)
     assert (result["workdir"], result["accuracy"]) == (RUN_URL, finished["accuracy"])
     assert "run/checkpoints/damaged/4/progress/metadata" in bucket.names()
+    assert coconut_jax.load(RUN_URL, step=6).checkpoint.stage == 1
     assert coconut_jax.evaluate(RUN_URL)["predictions"].startswith(f"{RUN_URL}/predictions/")
     assert [path.name for path in bucket.root.parent.iterdir()] == ["bucket"]
     assert (local_directory / "curves.png").read_bytes().startswith(b"\x89PNG")

@@ -54,7 +54,7 @@ def test_a_lora_run_keeps_only_the_frozen_weights_that_its_checkpoints_use(
     assert len(list(tmp_path.glob("checkpoints/frozen-*"))) == 1 + keep_stage_weights
     if keep_stage_weights:
         table = np.asarray(SavedRun.open_step(tmp_path, 3).params["wte"]["embedding"])
-        np.testing.assert_allclose(table[-3:], [table[:-3].mean(0)] * 3, atol=1e-6)
+        assert (table[-3:] != table[ord(" ")]).all()  # The CoT stage precedes the markers.
     table = np.asarray(SavedRun.open(tmp_path).params["wte"]["embedding"])
     assert (table[-3:] == table[ord(" ")]).all()  # A word tokenizer starts "<<" with a space.
 

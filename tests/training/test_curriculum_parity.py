@@ -50,7 +50,7 @@ def test_every_loss_matches_the_authors_code(name, model_without_dropout, tmp_pa
     schedule, tolerance = REFERENCE["schedules"][name], REFERENCE["about"]["tolerance"]
     pairs = (flag.removeprefix("--").split("=") for flag in schedule["library_flags"])
     flags = {key: int(value) if value.isdigit() else value for key, value in pairs}
-    flags |= {"model": str(model_without_dropout), "workdir": tmp_path}
+    flags |= {"model": str(model_without_dropout), "workdir": tmp_path, "keep_stage_weights": False}
     with pytest.raises(coconut_jax.CoconutError, match="has no checkpoint yet"):  # When it scores.
         coconut_jax.train(REFERENCE["examples"], **flags)
     losses, expected = read_losses(tmp_path), schedule["float32"]["losses"]
