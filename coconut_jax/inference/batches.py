@@ -19,6 +19,7 @@ from coconut_jax.tokens.batching import Partition, Shape, Sizes, make_prompt
 from coconut_jax.tokens.layout import Row
 
 MAX_ROWS_PER_DEVICE = 512
+MAX_EXITING_ROWS = 4  # With an adaptive exit, a batch loops for as long as its slowest row.
 MIN_BUCKET_LENGTH = 32  # The shortest question length, in tokens, that bucketing rounds up to.
 # Up to this many tokens times width in a shard, padding costs less than another compilation.
 MAX_UNPACKED_SIZE = 2048 * 128
@@ -148,9 +149,9 @@ def plan_batches(
             f"With {model.architecture.loops} loops, one question needs about "
             f"{row_bytes / 2**30:.1f} GiB, of a device's {memory / 2**30:.1f}. Lower --loops."
         )
-    max_row_count = int(
-        np.clip(free_bytes / row_bytes, 1, max(MAX_ROWS_PER_DEVICE // batching.samples, 1))
-    )
+    exits_on_cpu = model.architecture.exit_threshold and devices.get_machine().platform == "cpu"
+    row_limit = MAX_EXITING_ROWS if exits_on_cpu else MAX_ROWS_PER_DEVICE
+    max_row_count = int(np.clip(free_bytes / row_bytes, 1, max(row_limit // batching.samples, 1)))
     partition = Partition.from_max_rows(len(rows), max_row_count)
     if batching.bucket_shapes:
         rows_per_shard = min(round_up_to_bucket(partition.rows), 2 ** int(math.log2(max_row_count)))
