@@ -139,7 +139,7 @@ def test_the_page_selects_an_example_and_steps_through_its_thoughts(graph_analys
     page = open_report(Path(graph_analysis["report"]).read_text(encoding="utf-8"))
     coconut = graph_analysis["runs"][0]
     assert page.locator("#verdicts p").first.inner_text() == " ".join(coconut["verdict"])
-    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 11
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 12
 
     def read_displayed_values():
         nodes = "nodes => nodes.map(n => [n.dataset.name, n.querySelector('.value').textContent])"
