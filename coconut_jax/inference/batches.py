@@ -89,6 +89,7 @@ def map_rows(
         new_token_count: The number of tokens that `function` generates, for the memory estimate.
         batching: The options for dividing `rows` into batches.
     """
+    model = model.with_unrolled_layers()
     free_bytes = (
         devices.get_memory_budget()
         - sharding.count_bytes_per_device(params)

@@ -230,6 +230,11 @@ class Transformer(nn.Module):
         return self.clone(architecture=dataclasses.replace(self.architecture, **rates))
 
     @nn.nowrap
+    def with_unrolled_layers(self) -> "Transformer":
+        """Returns the model for decoding, where a scan's copy of the weights would dominate."""
+        return self.clone(backend=dataclasses.replace(self.backend, unrolls_layers=True))
+
+    @nn.nowrap
     def with_params(self, params: Params) -> "Transformer":
         """Returns the model bound to `params`, to be called inside a traced function."""
         return self.bind({"params": params})

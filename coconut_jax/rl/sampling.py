@@ -45,6 +45,7 @@ def sample_rollouts(
 
     The leading axis of `batches` is the micro-batch, and their `text` is the suffix.
     """
+    model = model.with_unrolled_layers()
     backbone_params = model.prepare_params(thinker.get_backbone_params(params))
 
     def sample_micro_batch(batch: Batch) -> Samples:

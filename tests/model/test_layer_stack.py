@@ -51,7 +51,8 @@ def test_scanned_layers_have_the_same_gradient_with_dropout(scan_two_layers, sta
     np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
-def test_scanned_layers_decode_and_trace_the_same(scan_two_layers, mesh):
+def test_scanned_layers_decode_and_trace_the_same(scan_two_layers, mesh, monkeypatch):
+    monkeypatch.setattr(Transformer, "with_unrolled_layers", lambda model: model)
     # No other test has this architecture, whose compiled programs are cached.
     architecture, params, tokenizer = create_small_backbone(convolution_width=2, **LLAMA)
     traces = []

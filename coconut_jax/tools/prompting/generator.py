@@ -79,11 +79,9 @@ class TextGenerator:
         self._tokenize = functools.partial(
             chat.tokenize_call, backbone.tokenizer, enable_thinking=enable_thinking
         )
-        model = factory.make_model(backbone.architecture, dtype)
+        model = factory.make_model(backbone.architecture, dtype).with_unrolled_layers()
         is_transposed = model.backend.uses_cpu_matmuls
-        backend = dataclasses.replace(
-            model.backend, has_transposed_weights=is_transposed, unrolls_layers=is_transposed
-        )
+        backend = dataclasses.replace(model.backend, has_transposed_weights=is_transposed)
         self.model = model.clone(backend=backend)
         params = transpose_matrices(backbone.params) if is_transposed else backbone.params
         self.params = model.prepare_params(sharding.shard_params(params))
