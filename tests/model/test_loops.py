@@ -140,6 +140,14 @@ def test_an_adaptive_exit_is_the_same_in_one_pass_as_token_by_token():
     assert 0 < np.linalg.norm(hidden - converged) / np.linalg.norm(converged) < 0.05
 
 
+def test_a_question_whose_loops_exceed_the_memory_is_refused_before_compiling():
+    architecture, params, tokenizer = LOOPED
+    base = Reasoner(Transformer(architecture), params, tokenizer, Layout(), 5)
+    prompts = base.encode_prompts(EXAMPLES["test"][:1])
+    with pytest.raises(CoconutError, match=r"one question needs about .* Lower --loops"):
+        base.with_loops(10**9).decode_greedily(prompts, None)
+
+
 def test_the_drawn_count_is_uniform():
     architecture = dataclasses.replace(LOOPED.architecture, min_loops=4, loops=6)
     counts = loops.draw_loop_count(architecture, np.arange(3000, dtype=np.uint32))
