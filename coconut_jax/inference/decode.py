@@ -77,6 +77,10 @@ class DecodeState(NamedTuple):
     inputs: HiddenState | None = None
     carry: Any = None
 
+    def get_full_cache(self) -> Cache:
+        """Returns `cache` with `pending_key_values` stored."""
+        return self.cache.update(jnp.maximum(self.length - 2, 0), self.pending_key_values)
+
 
 Logits = Float[Array, "batch vocabulary"]
 TokenSampler = Callable[[Logits, DecodeState], Choice]
@@ -133,8 +137,8 @@ def generate_tokens(
         return (state.length < stop_criteria.limit) & (unfinished_count > 0)
 
     def decode_step(state: DecodeState) -> DecodeState:
-        length, tokens, cache, pending_key_values, inputs, _ = state
-        cache = cache.update(jnp.maximum(length - 2, 0), pending_key_values)
+        length, tokens, inputs = state.length, state.tokens, state.inputs
+        cache = state.get_full_cache()
         if inputs is None:
             inputs = model.embed(jnp.maximum(tokens[:, length - 1], 0))
         hidden, key_values = model(inputs[:, None], positions[:, length - 1, None], (*past, cache))
@@ -226,8 +230,8 @@ def decode(
 
 def _average_loop_counts(rollout: Rollout, state: DecodeState) -> Float[Array, " batch"]:
     """Returns the mean loop count of each row's question, thoughts and generated tokens."""
-    cache = state.cache.update(jnp.maximum(state.length - 2, 0), state.pending_key_values)
-    counts: list[Any] = [get_loop_cache(x).loop_counts for x in (*rollout.past, cache)]
+    caches = *rollout.past, state.get_full_cache()
+    counts: list[Any] = [get_loop_cache(cache).loop_counts for cache in caches]
     if counts[0] is None:
         return jnp.zeros(len(state.tokens))
     has_successor = jnp.pad(state.tokens[:, 1:] >= 0, ((0, 0), (0, 1)))  # So it had a forward pass.

@@ -68,9 +68,9 @@ def create_intervention(
             raise CoconutError(
                 "block_attention should be a list of pairs, as [('text', 'question')]."
             )
-        pairs.append(
-            tuple(look_up("segment", x, dict(zip(SEGMENTS, SEGMENTS, strict=True))) for x in pair)
-        )
+        for segment in pair:
+            look_up("segment", segment, dict.fromkeys(SEGMENTS))
+        pairs.append(tuple(pair))
     # Each call traces new copies, since a function may read variables that have changed.
     copies = tuple(map(dataclasses.replace, hooks or ()))
     return Intervention(copies, tuple(pairs)) if copies or pairs else None

@@ -99,7 +99,7 @@ class Architecture:
         """The number of layer applications in a forward pass. Each has its own KV cache."""
         return len(self.layer_indices) + max(self.loops - 1, 0) * self.core_layers
 
-    def remove_repeats(self, depth: Array) -> Array:
+    def get_unlooped_depth(self, depth: Array) -> Array:
         """Returns the depth that the layer at `depth` has if the core runs only once."""
         if not self.loops:
             return depth

@@ -20,7 +20,7 @@ class Gpt2Block(Block):
         qkv = self.project(context, "attn_c_attn", 3 * width, norm(name="ln_1")(x))
         query, key, value = map(self.split_heads, split_features(qkv, 3))
         if architecture.scale_by_layer:
-            query /= (architecture.remove_repeats(context.depth) + 1).astype(query.dtype)
+            query /= (architecture.get_unlooped_depth(context.depth) + 1).astype(query.dtype)
         attention, key_value = self.attend(context, query, key, value)
 
         context, x, attention = context.select_outputs(x, attention)

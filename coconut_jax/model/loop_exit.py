@@ -43,7 +43,7 @@ def to_cache_axes(x: Float[Array, "... batch length"]) -> Float[Array, "... batc
     return x[..., None, :, None]
 
 
-class Progress(flax.struct.PyTreeNode):
+class ExitState(flax.struct.PyTreeNode):
     """Which tokens of a forward pass are still looping.
 
     A token exits when a loop changes its state by less than `threshold` times its norm, and all
@@ -70,7 +70,7 @@ class Progress(flax.struct.PyTreeNode):
         caches: Sequence[Any],
         past_positions: Sequence[Positions],
         outputs: Any,
-    ) -> "Progress":
+    ) -> "ExitState":
         zeros = min_counts = jnp.zeros(ops.positions.shape)
         for cache, positions in zip(caches, past_positions, strict=True):
             is_visible = positions[:, None] < ops.positions[..., None]
@@ -80,7 +80,7 @@ class Progress(flax.struct.PyTreeNode):
 
     def update(
         self, previous: TokenFeatures, state: TokenFeatures, outputs: Any, is_last: Any
-    ) -> tuple[TokenFeatures, "Progress"]:
+    ) -> tuple[TokenFeatures, "ExitState"]:
         """Returns the next loop's state, given that this loop turned `previous` into `state`."""
         change, size = (jnp.square(x).sum(-1) for x in (state - previous, state))
         has_changed = self.ops.unpack((change >= self.threshold**2 * size).astype(jnp.float32))

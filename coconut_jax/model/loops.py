@@ -35,7 +35,7 @@ from coconut_jax.model.layer_stack import (
     split_outputs,
     unstack_tree,
 )
-from coconut_jax.model.loop_exit import LoopCache, Progress
+from coconut_jax.model.loop_exit import ExitState, LoopCache
 from coconut_jax.model.norm import Norm
 from coconut_jax.model.ops.layer_ops import TokenFeatures
 
@@ -47,7 +47,7 @@ NORM_SCALE = 0.5  # So that a state is about as long as an embedding of a model 
 
 class Carry(NamedTuple):
     state: TokenFeatures
-    progress: Progress | None  # Only for an adaptive exit.
+    exit_state: ExitState | None  # Only for an adaptive exit.
 
 
 class Loop(flax.struct.PyTreeNode):
@@ -79,16 +79,20 @@ class Loop(flax.struct.PyTreeNode):
         def run_slot(carry: Carry, slot: Depth, inputs: LayerInputs) -> tuple[Carry, tuple]:
             def run() -> tuple[Carry, LayerOutputs]:
                 state, outputs = run_core(carry.state, slot, inputs)
-                if not carry.progress:
+                if not carry.exit_state:
                     return Carry(state, None), outputs
                 is_last = slot == architecture.loops - 1
-                return Carry(*carry.progress.update(carry.state, state, outputs, is_last)), outputs
+                return Carry(
+                    *carry.exit_state.update(carry.state, state, outputs, is_last)
+                ), outputs
 
             def skip() -> tuple[Carry, Any]:
-                return carry, carry.progress.outputs if carry.progress else zero_outputs
+                return carry, carry.exit_state.outputs if carry.exit_state else zero_outputs
 
-            is_used = (slot >= first_slot) & (not carry.progress or carry.progress.is_running.any())
-            if COUNT not in self.params and not carry.progress:
+            is_used = (slot >= first_slot) & (
+                not carry.exit_state or carry.exit_state.is_running.any()
+            )
+            if COUNT not in self.params and not carry.exit_state:
                 carry, outputs = run()
             elif stack.layer_hook:  # Its side effects cannot be conditional.
                 carry, outputs = jax.tree.map(lambda *x: jnp.where(is_used, *x), run(), skip())
@@ -102,14 +106,16 @@ class Loop(flax.struct.PyTreeNode):
             shapes = jax.eval_shape(lambda: unhooked.run(self.core, x, 0, first_inputs)[1])
             return jax.tree.map(jnp.zeros_like, shapes)
 
-        threshold, progress = architecture.exit_threshold, None
+        threshold, exit_state = architecture.exit_threshold, None
         zero_outputs = create_zero_outputs() if threshold or COUNT in self.params else None
         if threshold:
-            progress = Progress.create(threshold, ops, caches, stack.past_positions, zero_outputs)
-        carry, (outputs, states) = self._scan(stack, run_slot, Carry(x, progress), inputs)
+            exit_state = ExitState.create(
+                threshold, ops, caches, stack.past_positions, zero_outputs
+            )
+        carry, (outputs, states) = self._scan(stack, run_slot, Carry(x, exit_state), inputs)
         state, cache = carry.state, LoopCache(outputs.key_values)
-        if carry.progress:
-            cache = cache._replace(loop_counts=loop_exit.to_cache_axes(carry.progress.counts))
+        if carry.exit_state:
+            cache = cache._replace(loop_counts=loop_exit.to_cache_axes(carry.exit_state.counts))
         if GATE in self.params:
             state, cache = loop_exit.apply_gate(
                 self.params[GATE], architecture.exit_probability, ops, states, first_slot, cache
